@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .cli_flags import CUSTOM_SAMPLING, parser
-from .engine.dataset_files import VIDEOS, about_file, survey
-from .engine.presets import prompt_for
+from .engine.tasks.dataset_files import VIDEOS, about_file, survey
+from .engine.chat.presets import prompt_for
 from .engine.request import Clip, Request
 from .errors import FoveaError
 
@@ -84,14 +84,14 @@ def _requests(flags: argparse.Namespace) -> list[Request]:
         return [replace(question, images=files)]
     if not flags.fps > 0:
         raise FoveaError("--fps must be above 0.")
-    from .engine.pictures import as_rgb
+    from .engine.media.images import as_rgb
 
     frames = [as_rgb(file) for file in files]
     return [replace(question, video=Clip(frames, [index / flags.fps for index in range(len(frames))]))]
 
 
 def _caption(flags: argparse.Namespace) -> int:
-    from .engine.dataset import caption_folder
+    from .engine.tasks.dataset import caption_folder
 
     question = _question(flags)
     survey(flags.folder, flags.existing, flags.recursive)  # a wrong path should not cost a download
@@ -114,7 +114,7 @@ def _caption(flags: argparse.Namespace) -> int:
 
 
 def _doctor(flags: argparse.Namespace) -> int:
-    from .engine.doctor import diagnose
+    from .engine.diagnostics.doctor import diagnose
 
     findings = diagnose(flags.device)
     print(_as_json(findings))
@@ -141,9 +141,9 @@ def _question(flags: argparse.Namespace) -> Request:
 
 
 def _load(flags: argparse.Namespace) -> Vlm:
-    from .engine.devices import resolve_device
-    from .engine.hub import resolve
-    from .engine.precision import plan
+    from .engine.loading.devices import resolve_device
+    from .engine.hub.resolve import resolve
+    from .engine.loading.precision import plan
     from .engine.vlm import load
 
     device, status = resolve_device(flags.device), _Status()

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from .engine.catalogue import DEFAULT_MODEL
-from .engine.precision_names import PRECISIONS
-from .engine.presets import presets
+from .engine.hub.catalogue import DEFAULT_MODEL
+from .engine.loading.precision_names import PRECISIONS
+from .engine.chat.presets import presets
 from .engine.request import Request
-from .patches.backends.names import CHOICES
+from .patches.attention.names import CHOICES
 
 CUSTOM_SAMPLING = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 

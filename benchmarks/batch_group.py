@@ -13,7 +13,7 @@ import torch
 from rivals import at_its_best, stock
 from subject import CAPTION, build, check
 
-from fovea_vlm.engine.dataset import caption_folder
+from fovea_vlm.engine.tasks.dataset import caption_folder
 from fovea_vlm.engine.vlm import Vlm
 from workbench.parity import noise
 

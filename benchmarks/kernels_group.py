@@ -13,13 +13,13 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from fovea_vlm.journal import Journal
 from fovea_vlm.kernels.dispatch import Kernels
-from fovea_vlm.kernels.gpu import describe
-from fovea_vlm.kernels.twins.attention import Mask, attend
-from fovea_vlm.kernels.twins.decode_attention import decode_attention, scratch_for
-from fovea_vlm.kernels.twins.rope import qk_rope
-from fovea_vlm.patches.backends.contract import LONG_TEXT, LONG_TOWER, AttentionCall, Operands
-from fovea_vlm.patches.backends.selector import Selector, all_backends
-from fovea_vlm.patches.masks import CAUSAL, OPEN
+from fovea_vlm.kernels.profiles.gpu import describe
+from fovea_vlm.kernels.reference.attention import Mask, attend
+from fovea_vlm.kernels.reference.decode_attention import decode_attention, scratch_for
+from fovea_vlm.kernels.reference.rope import qk_rope
+from fovea_vlm.patches.attention.contract import LONG_TEXT, LONG_TOWER, AttentionCall, Operands
+from fovea_vlm.patches.attention.selector import Selector, all_backends
+from fovea_vlm.patches.attention.masks import CAUSAL, OPEN
 from workbench.attention_cases import Cases, error
 
 DEVICE, DTYPE = torch.device("cuda", 0), torch.bfloat16

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fovea_vlm.engine.decoder.graph import captured
-from fovea_vlm.kernels import torch_matmuls
+from fovea_vlm.kernels.formats import torch_matmuls
 from fovea_vlm.kernels.dispatch import compiled_namesake
-from fovea_vlm.kernels.matrix import GROUP, Matrix
-from fovea_vlm.kernels.packing import pack
-from fovea_vlm.kernels.twins.linear import linear
+from fovea_vlm.kernels.formats.matrix import GROUP, Matrix
+from fovea_vlm.kernels.formats.packing import pack
+from fovea_vlm.kernels.reference.linear import linear
 
 Layer = Callable[[Tensor], Tensor]
 

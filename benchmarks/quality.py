@@ -37,7 +37,7 @@ class _QuickBf16(TorchDispatchMode):
 
 def passages(processor: Any, count: int) -> list[dict[str, Tensor]]:
     """A model that sees gets a photo before the first passage."""
-    from fovea_vlm.engine.weights import tokenizer_of
+    from fovea_vlm.engine.loading.weights import tokenizer_of
 
     tokenizer = tokenizer_of(processor)
     texts = [tokenizer(" ".join(topics[topic].split())[:4000]).input_ids[:_TOKENS_EACH] for topic in _TOPICS[:count]]
@@ -79,9 +79,9 @@ def _language_parameters(model: Any) -> set[Tensor]:
 
 
 def measure(name: str, count: int = len(_TOPICS)) -> dict[str, dict[str, float]]:
-    from fovea_vlm.engine.hub import resolve
+    from fovea_vlm.engine.hub.resolve import resolve
     from fovea_vlm.kernels.dispatch import Kernels
-    from fovea_vlm.patches.quantise import quantise_model
+    from fovea_vlm.patches.quantised.quantise import quantise_model
 
     folder = resolve(name)
     sees = "VLM" in name

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from fovea_vlm.engine.answer import Answer
+from fovea_vlm.engine.chat.answer import Answer
 from fovea_vlm.engine.request import Request
 from fovea_vlm.engine.vlm import Vlm
-from fovea_vlm.engine.weights import Weights
+from fovea_vlm.engine.loading.weights import Weights
 from fovea_vlm.kernels.dispatch import Kernels
-from fovea_vlm.patches.quantise import quantise_model
+from fovea_vlm.patches.quantised.quantise import quantise_model
 from workbench.checkpoints import full_size
 from workbench.parity import logit_errors, noise
 

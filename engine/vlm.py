@@ -9,20 +9,21 @@ from torch import Tensor
 
 from ..errors import FoveaError
 from ..journal import Journal
-from ..patches.attention import AttentionPatch
-from . import hub, sizing
-from .devices import resolve_device
+from ..patches.attention.patch import AttentionPatch
+from .hub import resolve as hub
+from .runtime import sizing
+from .loading.devices import resolve_device
 from .families.registry import FAMILIES
-from .load import load_weights
-from .pictures import with_own_pictures
-from .precision import plan
-from .prefill import prefill
-from .prompt import Prompter
+from .loading.load import load_weights
+from .media.images import with_own_pictures
+from .loading.precision import plan
+from .runtime.prefill import prefill
+from .chat.prompt import Prompter
 from .request import Reply, Request
-from .run import Run, computing_with
-from .session import Session, Watch
-from .stock import on_device
-from .weights import Weights
+from .runtime.generation import Run, computing_with
+from .runtime.context import Session, Watch
+from .runtime.fallback import on_device
+from .loading.weights import Weights
 
 DECODERS = "auto", "stock"
 _UNKNOWN_COUNT = 2**62

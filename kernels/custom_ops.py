@@ -10,11 +10,11 @@ from torch import Tensor
 
 from ..errors import FoveaError
 from .dispatch import Kernels
-from .gpu import describe, triton_problem
-from .tiles import HEAD_DIMS, fmha_profile, unsupported
-from .twins import attention as attention_twin
-from .twins import rope as rope_twin
-from .twins.attention import Mask
+from .profiles.gpu import describe, triton_problem
+from .profiles.attention_tiles import HEAD_DIMS, fmha_profile, unsupported
+from .reference import attention as attention_twin
+from .reference import rope as rope_twin
+from .reference.attention import Mask
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _SCHEMAS = {
@@ -144,7 +144,7 @@ def _attention(
         if reason := triton_problem(q.device) or unsupported(gpu, q.dtype, dim) or _attention_problem(*variant):
             _warn_of_torch(q.device, reason)
             return attention_twin.attention(*call)
-        from .compiled.attention import attention
+        from .triton.attention import attention
 
         return attention(*call)
 
@@ -160,7 +160,7 @@ def _attention_problem(
     sinks: torch.dtype | None,
 ) -> str | None:
     """Tries one compiled variant against its twin."""
-    from .compiled.attention import attention
+    from .triton.attention import attention
 
     generator = torch.Generator(device).manual_seed(0)
     q, k, v = (

@@ -10,7 +10,7 @@ from typing import Any, ParamSpec
 
 import torch
 
-from .gpu import triton_problem
+from .profiles.gpu import triton_problem
 
 Arguments = ParamSpec("Arguments")
 Operation = Callable[..., None]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from comfy_api.latest import io
 
-from ..engine.sizing import MOST_ROWS
+from ..engine.runtime.sizing import MOST_ROWS
 from .display import as_json, panel, summary_of
 from .folders import dataset_folder
 from .inputs import ask_inputs, report_output, request_from, tune_inputs, vlm_input
@@ -69,7 +69,7 @@ class FoveaCaptionFolder(io.ComfyNode):
         batch_size: int,
         **widgets: Any,
     ) -> io.NodeOutput:
-        from ..engine.dataset import caption_folder
+        from ..engine.tasks.dataset import caption_folder
 
         place = dataset_folder(folder)
         question = request_from(**widgets)

@@ -8,7 +8,7 @@ import torch
 from comfy_api.latest import io
 
 from ..engine.request import Request
-from ..patches.backends.names import CHOICES
+from ..patches.attention.names import CHOICES
 from .display import as_json, panel
 from .inputs import vlm_input
 from .live import Live
@@ -41,8 +41,8 @@ class FoveaCompareBackends(io.ComfyNode):
 
     @classmethod
     def execute(cls, vlm: Vlm, images: torch.Tensor) -> io.NodeOutput:
-        from ..engine.chart import bar_chart
-        from ..engine.compare import compare_backends
+        from ..engine.diagnostics.chart import bar_chart
+        from ..engine.diagnostics.compare import compare_backends
 
         picture = Pictures(frames_of(images))[0]
         live = Live(cls.hidden.unique_id)

@@ -49,8 +49,8 @@ class FoveaDetect(io.ComfyNode):
     def execute(
         cls, vlm: Vlm, images: torch.Tensor, target: str, max_megapixels: float, max_tokens: int
     ) -> io.NodeOutput:
-        from ..engine.box_pictures import mask, preview
-        from ..engine.boxes import detect
+        from ..engine.tasks.box_drawing import mask, preview
+        from ..engine.tasks.detection import detect
 
         pictures = Pictures(frames_of(images))
         claim_card(

@@ -32,7 +32,7 @@ class FoveaExtension(ComfyExtension):
 
 async def _backends(_: web.Request) -> web.Response:
     """For the loader's dropdowns: why each choice cannot run here, or null."""
-    from ..patches.backends.priority import availability
+    from ..patches.attention.priority import availability
 
     # The first call compiles a kernel, which must not stall the server.
     return web.json_response(await asyncio.to_thread(availability, comfy.model_management.get_torch_device()))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from comfy_api.latest import Input, io
 
-from ..engine.presets import prompt_for
+from ..engine.chat.presets import prompt_for
 from ..engine.request import Reply, Request, Turn
 from ..errors import FoveaError
 from .display import as_json, panel, summary_of

@@ -5,7 +5,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..engine import limits
-from ..engine.presets import presets, prompt_for
+from ..engine.chat.presets import presets, prompt_for
 from ..engine.request import Request
 from .folders import preset_folder
 

@@ -10,7 +10,7 @@ from comfy.utils import ProgressBar
 from server import PromptServer
 
 if TYPE_CHECKING:
-    from ..engine.answer import Answer
+    from ..engine.chat.answer import Answer
 
 _REFRESH_SECONDS = 0.1
 

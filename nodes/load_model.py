@@ -7,11 +7,11 @@ import comfy.model_management
 import torch
 from comfy_api.latest import io
 
-from ..engine.catalogue import CATALOGUE, DEFAULT_MODEL
-from ..engine.model_folders import local_models
-from ..engine.precision_names import PRECISIONS
+from ..engine.hub.catalogue import CATALOGUE, DEFAULT_MODEL
+from ..engine.hub.model_folders import local_models
+from ..engine.loading.precision_names import PRECISIONS
 from ..errors import FoveaError
-from ..patches.backends.names import CHOICES
+from ..patches.attention.names import CHOICES
 from .display import panel
 from .folders import model_roots
 from .inputs import VlmWire
@@ -109,10 +109,10 @@ class FoveaLoadModel(io.ComfyNode):
     ) -> io.NodeOutput:
         if problem := library_problem():
             raise FoveaError(problem)
-        from ..engine import hub
-        from ..engine.devices import resolve_device
-        from ..engine.load import load_weights
-        from ..engine.precision import plan
+        from ..engine.hub import resolve as hub
+        from ..engine.loading.devices import resolve_device
+        from ..engine.loading.load import load_weights
+        from ..engine.loading.precision import plan
         from ..engine.vlm import Vlm
 
         name = hub_id.strip() or model

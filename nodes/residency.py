@@ -12,7 +12,7 @@ from comfy.model_patcher import ModelPatcher
 if TYPE_CHECKING:
     from ..engine.request import Request
     from ..engine.vlm import Vlm
-    from ..engine.weights import Weights
+    from ..engine.loading.weights import Weights
 
 
 class FoveaModel(torch.nn.Module):
@@ -67,7 +67,7 @@ def capacity(device: torch.device) -> int | None:
     """The bytes that a model could have once ComfyUI has evicted everything else, less what --reserve-vram keeps."""
     if device.type != "cuda":
         return None
-    from ..engine.devices import capacity_of
+    from ..engine.loading.devices import capacity_of
 
     # Dynamic VRAM holds its models outside torch's allocator, where they look like another program's.
     paged = [model for model in comfy.model_management.loaded_models() if model is not None and model.is_dynamic()]

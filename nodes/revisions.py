@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Hashable
 from pathlib import Path
 
-from ..engine.model_folders import stamp
+from ..engine.hub.model_folders import stamp
 
 _loaded: dict[str, tuple[Path, Hashable]] = {}
 _replacements: Counter[str] = Counter()

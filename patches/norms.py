@@ -5,10 +5,10 @@ from collections.abc import Callable
 from torch import Tensor
 
 from ..kernels.dispatch import Kernels
-from ..kernels.matrix import Matrix
-from ..kernels.twins.activation import Activation
-from ..kernels.twins.linear import gated_linear, linear
-from ..kernels.twins.norm import Norm, rms_norm
+from ..kernels.formats.matrix import Matrix
+from ..kernels.reference.activation import Activation
+from ..kernels.reference.linear import gated_linear, linear
+from ..kernels.reference.norm import Norm, rms_norm
 
 Forward = Callable[[Tensor], Tensor]
 

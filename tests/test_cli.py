@@ -145,7 +145,7 @@ def test_a_report_replaces_only_a_report(here, tiny, capsys):
 
 
 def test_a_missing_library_gets_a_message(monkeypatch, capsys):
-    monkeypatch.delitem(sys.modules, "fovea_vlm.engine.doctor", raising=False)
+    monkeypatch.delitem(sys.modules, "fovea_vlm.engine.diagnostics.doctor", raising=False)
     monkeypatch.setitem(sys.modules, "torch", None)
     assert main(["doctor"]) == 1
     assert "Install PyTorch" in capsys.readouterr().err

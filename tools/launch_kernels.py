@@ -9,10 +9,12 @@ from workbench.pack import load_pack
 
 def main() -> None:
     load_pack()
-    from fovea_vlm.kernels.compiled import attention, attention_int8, rope
+    from fovea_vlm.kernels.triton import attention
+    from fovea_vlm.kernels.triton import attention_int8
+    from fovea_vlm.kernels.triton import rope
     from fovea_vlm.kernels.dispatch import compiled_namesake
-    from fovea_vlm.kernels.gpu import describe
-    from fovea_vlm.kernels.tiles import fmha_profile, tower_profile
+    from fovea_vlm.kernels.profiles.gpu import describe
+    from fovea_vlm.kernels.profiles.attention_tiles import fmha_profile, tower_profile
     from workbench.attention_cases import MASKS, SPAN_MASKS, Cases
     from workbench.kernel_samples import MODULES, samples_of
 

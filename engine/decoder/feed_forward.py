@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ...kernels.matrix import Matrix
-from ...kernels.twins.activation import Activation
-from ...kernels.twins.experts import experts, route, scratch_for
-from ...kernels.twins.linear import gated_linear
-from ...kernels.twins.norm import Norm, add_norm
+from ...kernels.formats.matrix import Matrix
+from ...kernels.reference.activation import Activation
+from ...kernels.reference.experts import experts, route, scratch_for
+from ...kernels.reference.linear import gated_linear
+from ...kernels.reference.norm import Norm, add_norm
 from .step import Step
 
 

@@ -8,9 +8,9 @@ from math import prod
 import torch
 from torch import Tensor
 
-from ...kernels.matrix import Matrix
-from ...kernels.twins.activation import Activation, gated
-from ...kernels.twins.norm import Norm
+from ...kernels.formats.matrix import Matrix
+from ...kernels.reference.activation import Activation, gated
+from ...kernels.reference.norm import Norm
 from .mixers import Attention, DeltaRule
 from .step import Step
 

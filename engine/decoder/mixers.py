@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ...kernels.matrix import Matrix
-from ...kernels.twins.activation import gated
-from ...kernels.twins.decode_attention import scratch_for
-from ...kernels.twins.delta import conv_step, delta_step
-from ...kernels.twins.norm import Norm
-from ...kernels.twins.rope_cache import rope_cache
+from ...kernels.formats.matrix import Matrix
+from ...kernels.reference.activation import gated
+from ...kernels.reference.decode_attention import scratch_for
+from ...kernels.reference.delta import conv_step, delta_step
+from ...kernels.reference.norm import Norm
+from ...kernels.reference.rope_cache import rope_cache
 from .step import HeadShape, Memory, Step
 
 MemoryLayout = tuple[tuple[tuple[int, ...], torch.dtype], ...]

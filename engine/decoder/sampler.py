@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.dispatch import Kernels
-from ...kernels.twins import sample as twin
+from ...kernels.reference import sample as twin
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ...kernels.dispatch import Kernels, Operation
-from ...kernels.matrix import Matrix
-from ...kernels.twins.linear import linear
-from ...kernels.twins.norm import Norm, add_norm, rms_norm
+from ...kernels.formats.matrix import Matrix
+from ...kernels.reference.linear import linear
+from ...kernels.reference.norm import Norm, add_norm, rms_norm
 
 HeadShape = tuple[int, int, int]  # query heads, KV heads, head dim
 Memory = tuple[Tensor, Tensor]  # what a layer keeps per row: keys and values, or recent inputs and a recurrent state

@@ -1,6 +1,6 @@
 """Sandwich-norm layers, sliding and full, each kind with its own RoPE table."""
 
-from ...kernels.twins.norm import Style
+from ...kernels.reference.norm import Style
 from ..decoder.layers import Layer
 from .reader import Reader
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from ...kernels.twins.norm import Norm, Style
+from ...kernels.reference.norm import Norm, Style
 from ..decoder.feed_forward import ExpertsBesideMlp
 from ..decoder.layers import Layer, PerLayerInput
 from . import gemma3

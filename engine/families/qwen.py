@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...kernels.twins.norm import Style
+from ...kernels.reference.norm import Style
 from ..decoder.feed_forward import Experts
 from ..decoder.layers import Layer
 from .reader import Declined, Reader

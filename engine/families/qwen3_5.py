@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...kernels.twins.norm import Norm, Style
+from ...kernels.reference.norm import Norm, Style
 from ..decoder.feed_forward import ExpertsWithSharedMlp, Mlp
 from ..decoder.layers import Layer
 from ..decoder.mixers import DeltaRule

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...kernels.matrix import Matrix
-from ...kernels.twins.activation import Activation
-from ...kernels.twins.norm import Norm, Style
-from ...patches.matrices import expert_matrices, matrix_of
+from ...kernels.formats.matrix import Matrix
+from ...kernels.reference.activation import Activation
+from ...kernels.reference.norm import Norm, Style
+from ...patches.quantised.matrices import expert_matrices, matrix_of
 from ..decoder.feed_forward import Experts, Mlp
 from ..decoder.mixers import Attention
 

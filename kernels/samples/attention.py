@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..dispatch import Operation
-from ..twins.decode_attention import decode_attention, scratch_for
-from ..twins.rope import qk_rope
+from ..reference.decode_attention import decode_attention, scratch_for
+from ..reference.rope import qk_rope
 
 
 def samples(device: torch.device, dtype: torch.dtype) -> Iterator[tuple[Operation, tuple[Any, ...]]]:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ..dispatch import Operation
-from ..matrix import Matrix
-from ..packing import pack
-from ..twins.experts import experts, route, scratch_for
-from ..twins.linear import gated_linear, linear, unpack
+from ..formats.matrix import Matrix
+from ..formats.packing import pack
+from ..reference.experts import experts, route, scratch_for
+from ..reference.linear import gated_linear, linear, unpack
 
 
 def samples(device: torch.device, dtype: torch.dtype) -> Iterator[tuple[Operation, tuple[Any, ...]]]:

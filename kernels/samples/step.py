@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from ..dispatch import Operation
-from ..twins.activation import gated
-from ..twins.delta import conv_step, delta_step
-from ..twins.norm import Norm, add_norm, rms_norm
-from ..twins.rope_cache import rope_cache
-from ..twins.sample import MOST_CANDIDATES, sample, scratch_for
+from ..reference.activation import gated
+from ..reference.delta import conv_step, delta_step
+from ..reference.norm import Norm, add_norm, rms_norm
+from ..reference.rope_cache import rope_cache
+from ..reference.sample import MOST_CANDIDATES, sample, scratch_for
 
 
 def samples(device: torch.device, dtype: torch.dtype) -> Iterator[tuple[Operation, tuple[Any, ...]]]:

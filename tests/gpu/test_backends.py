@@ -5,9 +5,9 @@ import torch
 
 from fovea_vlm.journal import Journal
 from fovea_vlm.kernels.dispatch import Kernels
-from fovea_vlm.patches.attention import AttentionPatch
-from fovea_vlm.patches.backends.eager import Eager
-from fovea_vlm.patches.backends.selector import Selector
+from fovea_vlm.patches.attention.patch import AttentionPatch
+from fovea_vlm.patches.attention.eager import Eager
+from fovea_vlm.patches.attention.selector import Selector
 from workbench.backend_trials import STEPS, forced_logits, load_stock, prompts, relative_error
 from workbench.checkpoints import FAMILIES, TEXT_ONLY
 

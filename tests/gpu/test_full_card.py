@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fovea_vlm import Request, load
-from fovea_vlm.engine import sizing
+from fovea_vlm.engine.runtime import sizing
 from fovea_vlm.errors import FoveaError
 from workbench.ballast import all_but
 from workbench.checkpoints import tiny_checkpoint

@@ -11,10 +11,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from fovea_vlm.kernels.custom_ops import register
-from fovea_vlm.kernels.gpu import describe
-from fovea_vlm.kernels.tiles import HEAD_DIMS, Profile, fmha_profile, tower_profile
-from fovea_vlm.kernels.twins import rope as rope_twin
-from fovea_vlm.kernels.twins.attention import Mask
+from fovea_vlm.kernels.profiles.gpu import describe
+from fovea_vlm.kernels.profiles.attention_tiles import HEAD_DIMS, Profile, fmha_profile, tower_profile
+from fovea_vlm.kernels.reference import rope as rope_twin
+from fovea_vlm.kernels.reference.attention import Mask
 from workbench.attention_cases import SPAN_MASKS, Cases, error, exact, exact_step, same_bits
 from workbench.environment import with_path
 from workbench.kernel_samples import MODULES, mismatches
@@ -53,7 +53,7 @@ def sdpa_error(q, k, v, scale, seen, expected):
     ids=str,
 )
 def test_exact_attention_has_at_most_twice_sdpas_error(table, dim, dtype, record_property):
-    from fovea_vlm.kernels.compiled.attention import attention
+    from fovea_vlm.kernels.triton.attention import attention
 
     cases, profile, ratios = Cases((table, dim), "cuda", dtype), profile_for(table), []
     for kind, longest in product(SPAN_MASKS, [40, 700]):
@@ -69,7 +69,7 @@ def test_exact_attention_has_at_most_twice_sdpas_error(table, dim, dtype, record
 
 @pytest.mark.parametrize(("table", "dim"), [("own", 72), ("own", 512), ("gfx12", 128)])
 def test_key_masks_sinks_and_broadcast_keys(table, dim):
-    from fovea_vlm.kernels.compiled.attention import attention
+    from fovea_vlm.kernels.triton.attention import attention
 
     cases = Cases(dim, "cuda", torch.bfloat16)
     for longest in (30, 300, 900):
@@ -80,7 +80,7 @@ def test_key_masks_sinks_and_broadcast_keys(table, dim):
 
 @pytest.mark.parametrize(("table", "dim"), [*product(["own"], HEAD_DIMS), ("gfx12", 72), ("sm_120", 128)])
 def test_int8_attention_is_within_two_percent(table, dim, record_property):
-    from fovea_vlm.kernels.compiled.attention_int8 import attention
+    from fovea_vlm.kernels.triton.attention_int8 import attention
 
     cases, profile, errors = Cases((table, dim), "cuda", torch.bfloat16), profile_for(table), []
     for kind in SPAN_MASKS:
@@ -100,7 +100,7 @@ def test_int8_attention_is_within_two_percent(table, dim, record_property):
 def test_int8_error_on_smolvlms_own_tensors(record_property):
     from safetensors.torch import load_file
 
-    from fovea_vlm.kernels.compiled.attention_int8 import attention
+    from fovea_vlm.kernels.triton.attention_int8 import attention
 
     tensors, errors = load_file(CAPTURED, device="cuda"), {}
     for layer in sorted({name.rpartition(".")[0] for name in tensors}):
@@ -116,7 +116,7 @@ def test_int8_error_on_smolvlms_own_tensors(record_property):
     ("dim", "dtype"), [*product(HEAD_DIMS, [torch.bfloat16]), (128, torch.float16), (512, torch.float32)], ids=str
 )
 def test_one_token_attention(dim, dtype):
-    from fovea_vlm.kernels.compiled.decode_attention import decode_attention
+    from fovea_vlm.kernels.triton.decode_attention import decode_attention
 
     cases = Cases(dim, "cuda", dtype)
     for slots, lengths in ((1536, [1201]), (9000, [8999]), (512, [0, 1, 64, 700, 511]), (300, list(range(5, 300, 4)))):
@@ -128,7 +128,7 @@ def test_one_token_attention(dim, dtype):
 
 
 def test_one_token_attention_follows_its_inputs_in_a_graph():
-    from fovea_vlm.kernels.compiled.decode_attention import decode_attention
+    from fovea_vlm.kernels.triton.decode_attention import decode_attention
 
     cases = Cases(0, "cuda", torch.bfloat16)
     first, second = (cases.step(32, 8, 128, 1536, [3], sinks=True) for _ in range(2))
@@ -150,7 +150,7 @@ def test_one_token_attention_follows_its_inputs_in_a_graph():
 @pytest.mark.parametrize(("pairing", "rounding"), list(product(["half", "interleaved"], ["once", "each"])))
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_rope_is_bit_exact(pairing, rounding, dtype):
-    from fovea_vlm.kernels.compiled.rope import qk_rope
+    from fovea_vlm.kernels.triton.rope import qk_rope
 
     cases = Cases((pairing, rounding, dtype), "cuda", dtype)
     for dim, width in ((72, 72), (128, 128), cases.dice.choice([(256, 64), (80, 80), (512, 512), (64, 64)])):

@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from fovea_vlm.engine.decoder.graph import captured
-from fovea_vlm.engine.load import load_weights
-from fovea_vlm.engine.precision import plan
+from fovea_vlm.engine.loading.load import load_weights
+from fovea_vlm.engine.loading.precision import plan
 from fovea_vlm.engine.request import Request
 from fovea_vlm.engine.vlm import Vlm
-from fovea_vlm.kernels import torch_matmuls
-from fovea_vlm.kernels.gpu import describe
-from fovea_vlm.kernels.packing import pack
-from fovea_vlm.kernels.twins.linear import linear
+from fovea_vlm.kernels.formats import torch_matmuls
+from fovea_vlm.kernels.profiles.gpu import describe
+from fovea_vlm.kernels.formats.packing import pack
+from fovea_vlm.kernels.reference.linear import linear
 from workbench.checkpoints import full_size_checkpoint, tiny_checkpoint
 from workbench.hidden import triton_hidden
 from workbench.load_peak import load_peak_gib

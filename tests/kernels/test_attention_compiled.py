@@ -6,9 +6,9 @@ from itertools import product
 import pytest
 import torch
 
-from fovea_vlm.kernels.gpu import Gpu
-from fovea_vlm.kernels.tiles import HEAD_DIMS, TABLES, Profile, fmha_profile, tower_profile, unsupported
-from fovea_vlm.kernels.twins.attention import Mask
+from fovea_vlm.kernels.profiles.gpu import Gpu
+from fovea_vlm.kernels.profiles.attention_tiles import HEAD_DIMS, TABLES, Profile, fmha_profile, tower_profile, unsupported
+from fovea_vlm.kernels.reference.attention import Mask
 from workbench.attention_cases import SPAN_MASKS, Cases
 from workbench.cross_compile import card, compile_for, cross_compiled
 
@@ -24,7 +24,8 @@ def matrix(default, *axes):
 
 
 def flash_for(arch, dim, *, profile=fmha_profile, int8=False, dtype=torch.bfloat16):
-    from fovea_vlm.kernels.compiled import attention, attention_int8
+    from fovea_vlm.kernels.triton import attention
+    from fovea_vlm.kernels.triton import attention_int8
 
     gpu = card(arch)
     cases = Cases(0, "cpu", dtype if gpu.bf16 else torch.float16)
@@ -165,7 +166,7 @@ def test_int8_scores_reach_the_matrix_units(arch, dim, release):
 @pytest.mark.parametrize("dim", [512, pytest.param(256, marks=pytest.mark.full)])
 @cross_compiled
 def test_one_token_attention_fits_small_cards(arch, dtype, dim):
-    from fovea_vlm.kernels.compiled.decode_attention import decode_attention
+    from fovea_vlm.kernels.triton.decode_attention import decode_attention
 
     attend, _ = compile_for(arch, decode_attention, *Cases(0, "cpu", dtype).step(16, 1, dim, 40, [40]))
     attend.check_limits()
@@ -184,7 +185,7 @@ def contractions(binary):
 @pytest.mark.parametrize("arch", ["sm_100", "sm_120", "gfx1201", pytest.param("gfx942", marks=pytest.mark.full)])
 @cross_compiled
 def test_rope_machine_code_has_no_contraction(arch, release):
-    from fovea_vlm.kernels.compiled.rope import qk_rope
+    from fovea_vlm.kernels.triton.rope import qk_rope
 
     for dtype, pairing, rounding in [
         (torch.bfloat16, "half", "each"),
@@ -200,16 +201,17 @@ def test_rope_machine_code_has_no_contraction(arch, release):
 @pytest.mark.parametrize("arch", ["sm_120", "gfx1201"])
 @cross_compiled
 def test_contraction_is_seen_where_it_is_allowed(arch):
-    from fovea_vlm.kernels.compiled.decode_attention import decode_attention
+    from fovea_vlm.kernels.triton.decode_attention import decode_attention
 
     assert contractions(compile_for(arch, decode_attention, *Cases(0, "cpu", torch.float16).step(2, 1, 64, 9, [9]))[0])
 
 
 @cross_compiled
 def test_new_lengths_batches_and_spans_compile_nothing():
-    from fovea_vlm.kernels.compiled import attention, attention_int8
-    from fovea_vlm.kernels.compiled.decode_attention import decode_attention
-    from fovea_vlm.kernels.compiled.rope import qk_rope
+    from fovea_vlm.kernels.triton import attention
+    from fovea_vlm.kernels.triton import attention_int8
+    from fovea_vlm.kernels.triton.decode_attention import decode_attention
+    from fovea_vlm.kernels.triton.rope import qk_rope
 
     cases, variants = Cases(0, "cpu", torch.bfloat16), set()
     for batch, length, kind in product([1, 2, 16], [1, 16, 37, 1024], SPAN_MASKS):

@@ -6,9 +6,9 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from fovea_vlm.kernels.tiles import HEAD_DIMS, TABLES, Profile
-from fovea_vlm.kernels.twins import rope as rope_twin
-from fovea_vlm.kernels.twins.attention import Mask
+from fovea_vlm.kernels.profiles.attention_tiles import HEAD_DIMS, TABLES, Profile
+from fovea_vlm.kernels.reference import rope as rope_twin
+from fovea_vlm.kernels.reference.attention import Mask
 from workbench.attention_cases import MASKS, Cases, error, exact, exact_step, same_bits
 from workbench.cross_compile import card
 from workbench.interpreter import interpreted
@@ -40,7 +40,7 @@ def attention_case(seed):
 @pytest.mark.parametrize("seed", seeds(20, 50))
 @interpreted
 def test_exact_attention_matches_float64(seed):
-    from fovea_vlm.kernels.compiled.attention import attention
+    from fovea_vlm.kernels.triton.attention import attention
 
     *call, profile = attention_case(seed)
     actual, expected = attention(*call, profile), exact(*call)
@@ -51,7 +51,7 @@ def test_exact_attention_matches_float64(seed):
 @pytest.mark.parametrize("seed", seeds(10, 24))
 @interpreted
 def test_int8_attention_is_within_two_percent_and_leaves_k_alone(seed):
-    from fovea_vlm.kernels.compiled.attention_int8 import attention
+    from fovea_vlm.kernels.triton.attention_int8 import attention
 
     *call, profile = attention_case(seed + 100)
     before = call[1].clone()
@@ -62,7 +62,7 @@ def test_int8_attention_is_within_two_percent_and_leaves_k_alone(seed):
 @pytest.mark.parametrize("kind", ["packed", "holes", "left_padded"])
 @interpreted
 def test_hoppers_head_72_which_works_a_tile_ahead(kind):
-    from fovea_vlm.kernels.compiled.attention import attention
+    from fovea_vlm.kernels.triton.attention import attention
 
     call = *Cases(kind, "cpu", torch.float16).attention(kind, 2, 2, 72, 300), None
     assert (found := error(attention(*call, Profile("sm_90", descriptors=True)), exact(*call))) < 6e-4, found
@@ -70,7 +70,7 @@ def test_hoppers_head_72_which_works_a_tile_ahead(kind):
 
 @interpreted
 def test_int8_centres_and_scales_each_packed_picture_on_its_own():
-    from fovea_vlm.kernels.compiled.attention_int8 import attention
+    from fovea_vlm.kernels.triton.attention_int8 import attention
 
     cases = Cases(0, "cpu", torch.float16)
     q, k, v = (cases.heads(1, 1, 150, 72) for _ in range(3))
@@ -86,7 +86,8 @@ def test_int8_centres_and_scales_each_packed_picture_on_its_own():
 @pytest.mark.parametrize("spoilt", range(3))
 @interpreted
 def test_nan_in_an_input_reaches_the_answer(spoilt):
-    from fovea_vlm.kernels.compiled import attention, attention_int8
+    from fovea_vlm.kernels.triton import attention
+    from fovea_vlm.kernels.triton import attention_int8
 
     inputs = [Cases(index, "cpu", torch.float16).heads(1, 1, 100, 72) for index in range(3)]
     inputs[spoilt][0, 0, 4, 70] = torch.nan
@@ -97,7 +98,7 @@ def test_nan_in_an_input_reaches_the_answer(spoilt):
 @pytest.mark.parametrize("seed", seeds(9, 24))
 @interpreted
 def test_one_token_attention_matches_float64(seed):
-    from fovea_vlm.kernels.compiled import decode_attention as module
+    from fovea_vlm.kernels.triton import decode_attention as module
 
     cases = Cases(seed, "cpu", list(LIMITS)[seed % 3])
     slots = cases.dice.randint(70, 200)
@@ -115,7 +116,7 @@ def test_one_token_attention_matches_float64(seed):
 )
 @interpreted
 def test_rope_is_bit_exact(pairing, rounding, dtype):
-    from fovea_vlm.kernels.compiled.rope import qk_rope
+    from fovea_vlm.kernels.triton.rope import qk_rope
 
     cases = Cases((pairing, rounding, dtype), "cpu", dtype)
     for dim, width in [*((dim, dim) for dim in HEAD_DIMS), (256, 64), (72, 36)]:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fovea_vlm.kernels import dispatch
-from fovea_vlm.kernels.twins.activation import gated
+from fovea_vlm.kernels.reference.activation import gated
 
 
 def slightly_wrong(gate, up, activation, out):

@@ -6,9 +6,10 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from fovea_vlm.kernels import packing, torch_matmuls
-from fovea_vlm.kernels.packing import pack, packed_bytes
-from fovea_vlm.kernels.twins.experts import route
+from fovea_vlm.kernels.formats import packing
+from fovea_vlm.kernels.formats import torch_matmuls
+from fovea_vlm.kernels.formats.packing import pack, packed_bytes
+from fovea_vlm.kernels.reference.experts import route
 from workbench.interpreter import interpreted
 from workbench.matmul_cases import check_experts, check_linear, check_routing_of_nan
 
@@ -96,7 +97,7 @@ def test_kernels_over_several_blocks_and_odd_widths(bits):
 @pytest.mark.xdist_group("interpreter")
 @interpreted
 def test_prefill_unpacks_for_cublas_a_bounded_part_at_a_time():
-    from fovea_vlm.kernels.compiled import linear
+    from fovea_vlm.kernels.triton import linear
 
     for most, parts in ((24 * 64, [24]), (16 * 64, [8, 8, 8])):
         with (

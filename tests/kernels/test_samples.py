@@ -5,7 +5,7 @@ from pkgutil import iter_modules
 import pytest
 import torch
 
-from fovea_vlm.kernels import twins
+from fovea_vlm.kernels import reference as twins
 from fovea_vlm.kernels.dispatch import compiled_namesake
 from workbench.cross_compile import card, compile_for, cross_compiled
 from workbench.interpreter import interpreted

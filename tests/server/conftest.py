@@ -81,7 +81,7 @@ def add_media(folder):
 
 @pytest.fixture(scope="session")
 def smolvlm(server):
-    from fovea_vlm.engine.hub import resolve
+    from fovea_vlm.engine.hub.resolve import resolve
 
     name = "HuggingFaceTB/SmolVLM-256M-Instruct"
     link = server.home / "models" / "LLM" / name

@@ -11,7 +11,7 @@ import pytest
 
 import fovea_vlm
 from fovea_vlm.cli_flags import parser
-from fovea_vlm.engine.catalogue import CATALOGUE
+from fovea_vlm.engine.hub.catalogue import CATALOGUE
 from fovea_vlm.nodes.versions import notice_nodes
 from workbench.hosting import PACK_FOLDER
 from workbench.pack import ROOT

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fovea_vlm.kernels.tiles import Profile
-from fovea_vlm.kernels.twins import attention as twin
-from fovea_vlm.kernels.twins.attention import Mask
-from fovea_vlm.kernels.twins.decode_attention import decode_attention, scratch_for
+from fovea_vlm.kernels.profiles.attention_tiles import Profile
+from fovea_vlm.kernels.reference import attention as twin
+from fovea_vlm.kernels.reference.attention import Mask
+from fovea_vlm.kernels.reference.decode_attention import decode_attention, scratch_for
 
 SPAN_MASKS = ("none", "top_left", "bottom_right", "window", "two_way", "packed", "left_padded", "blocks", "ragged")
 MASKS = (*SPAN_MASKS, "holes")

@@ -79,7 +79,7 @@ def twins_for_kernels(gpu: Any) -> Iterator[None]:
     """Make the selector take the CPU for this card, with the twins where its Triton kernels would be."""
     twin_of = {"attention": "attention", "attention_int8": "attention", "decode_attention": "decode_attention"}
     twin_of["rope"] = "rope"
-    unsupported = import_module("fovea_vlm.kernels.tiles").unsupported
+    unsupported = import_module("fovea_vlm.kernels.profiles.attention_tiles").unsupported
 
     def fp32_too(gpu: Any, dtype: torch.dtype, head_dim: int, int8: bool = False) -> str | None:
         reason: str | None = unsupported(gpu, torch.float16 if dtype == torch.float32 else dtype, head_dim, int8)
@@ -94,10 +94,10 @@ def twins_for_kernels(gpu: Any) -> Iterator[None]:
                 stack.callback(sys.modules.pop, name)
             sys.modules[name] = import_module(f"fovea_vlm.kernels.twins.{twin}")
         for target, replacement in {
-            "patches.backends.priority.unsupported": fp32_too,
-            "patches.backends.selector.describe": lambda _: gpu,
+            "patches.attention.patch.priority.unsupported": fp32_too,
+            "patches.attention.patch.selector.describe": lambda _: gpu,
             "kernels.dispatch.triton_problem": lambda _: None,
-            "kernels.tiles.unsupported": fp32_too,
+            "kernels.profiles.attention_tiles.unsupported": fp32_too,
         }.items():
             stack.enter_context(mock.patch(f"fovea_vlm.{target}", replacement))
         yield

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
-from fovea_vlm.kernels.gpu import Gpu
+from fovea_vlm.kernels.profiles.gpu import Gpu
 
 from .worker import Test, in_worker
 

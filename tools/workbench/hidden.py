@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from fovea_vlm.kernels.gpu import triton_problem
+from fovea_vlm.kernels.profiles.gpu import triton_problem
 
 
 @contextmanager

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fovea_vlm.kernels.matrix import Matrix
-from fovea_vlm.kernels.packing import pack
-from fovea_vlm.kernels.twins.experts import scratch_for
+from fovea_vlm.kernels.formats.matrix import Matrix
+from fovea_vlm.kernels.formats.packing import pack
+from fovea_vlm.kernels.reference.experts import scratch_for
 
 Kind = Literal["twins", "compiled"]
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fovea_vlm.engine.answer import Answer
+from fovea_vlm.engine.chat.answer import Answer
 from fovea_vlm.engine.decoder.sampler import Sampler
 from fovea_vlm.engine.request import Request
 from fovea_vlm.engine.vlm import Vlm

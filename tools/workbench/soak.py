@@ -3,7 +3,7 @@
 from itertools import count, cycle
 from typing import Any
 
-from fovea_vlm.patches.backends.names import CHOICES
+from fovea_vlm.patches.attention.names import CHOICES
 
 from .checkpoints import tiny_checkpoint
 from .hosting import Flow, add_model

@@ -1,0 +1,187 @@
+"""From a Request to the model's inputs."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from PIL.Image import Image
+from torch import Tensor
+
+from ...errors import FoveaError
+from .answer import Answer, Vocabulary
+from ..media.budget import Budget, Size, budget_for
+from .grammar import Grammars, schema_text
+from ..limits import MAX_PROMPT_TOKENS, typed, validate
+from .literals import Literals
+from .prompt_media import Media, Part, Scaling, text_part
+from .template import Message, Template
+from ..request import Clip, Request
+from .thinking import Thinking
+from ..loading.weights import tokenizer_of
+
+# Some releases leave their end of turn out of their generation config, or ship none.
+_ENDS_OF_TURN = ("<|im_end|>", "<|endoftext|>", "<end_of_turn>", "<turn|>", "<end_of_utterance>")
+
+
+@dataclass
+class Prompt:
+    request: Request
+    inputs: dict[str, Tensor]  # the processor's: on the CPU, a batch of one, unpadded
+    tokens: int
+    max_tokens: int  # the request's, or what is left of the context
+    frames: int
+    seen_sizes: tuple[Size, ...]
+    media_key: str  # a digest of the pixels and the budget; "" without pictures or video
+    thinks: bool  # the prompt ends inside the reasoning
+    schema: str
+    notes: list[str]
+    unscaled: dict[str, Scaling]  # the inputs that a compact prompt still holds as bytes
+
+    def on(self, device: torch.device, name: str) -> Tensor:
+        """One of the inputs, as the model takes it."""
+        value = self.inputs[name].to(device)
+        return self.unscaled[name].applied(value) if name in self.unscaled else value
+
+
+class Prompter:
+    """Serves one model, from any number of threads."""
+
+    def __init__(self, processor: Any, config: Any, generation_config: Any) -> None:
+        self._processor = processor
+        self._tokenizer = tokenizer = tokenizer_of(processor)
+        self._model_type = config.model_type
+        self._sees = hasattr(processor, "image_processor")
+        self._hears = getattr(config, "audio_config", None) is not None and hasattr(processor, "audio_ms_per_token")
+        decoder = config.get_text_config(decoder=True)
+        self._context = getattr(decoder, "max_position_embeddings", None) or MAX_PROMPT_TOKENS
+        tokenizer("")  # drops any padding that was saved with it, which threads must not do at once
+        self._template = Template(processor, tokenizer, config.model_type)
+        self._thinking = Thinking(tokenizer, self._template)
+        self._literals = Literals(tokenizer, f"{self._template.source} {tokenizer.bos_token} {tokenizer.eos_token}")
+        self.stops = _stop_tokens(tokenizer, generation_config, decoder.vocab_size)
+        listed = getattr(generation_config, "suppress_tokens", None) or ()
+        suppressed = frozenset(token for token in listed if token < decoder.vocab_size)
+        self._vocabulary = Vocabulary(tokenizer, decoder.vocab_size, frozenset(self.stops), self._thinking, suppressed)
+        self._grammars = Grammars(tokenizer, decoder.vocab_size, self.stops)
+
+    def build(self, request: Request, compact: bool = False) -> Prompt:
+        """A compact prompt leaves its pixels to be scaled on the device: read its inputs only through `on`."""
+        self._check(request)
+        thinks = self._thinking.wanted(request.thinking)
+        if schema := schema_text(request.json_schema):
+            self._grammars.start(schema)  # refuses a bad one before any picture is read
+        budget = self._budget(request)
+        media = Media(budget, self._check_room, compact)
+        hidden: list[str] = []
+        system = self._literals.hide(typed(request.system_prompt), hidden)
+        messages: list[Message] = []
+        for turn in request.history:
+            messages.append(("user", self._question(turn.request, media, hidden)))
+            messages.append(("assistant", [text_part(self._literals.hide(turn.answer, hidden))]))
+        messages.append(("user", self._question(request, media, hidden)))
+        text = self._template.render(system, messages, **self._thinking.switches(thinks))
+        text += self._thinking.ending(text, thinks)
+        inputs = self._literals.spell_out(self._process(text, media), hidden)
+        tokens = inputs["input_ids"].shape[1]
+        self._check_room(tokens)
+        notes = [
+            *self._template.notes(system),
+            *self._thinking.notes(thinks),
+            *(budget.notes() if media.frames else ()),
+            *media.notes,
+        ]
+        max_tokens = min(request.max_tokens, self._context - tokens)
+        if max_tokens < request.max_tokens:
+            notes.append(f"max_tokens was lowered to {max_tokens}, all that the prompt leaves of the model's context.")
+        return Prompt(
+            request=request,
+            inputs=inputs,
+            tokens=tokens,
+            max_tokens=max_tokens,
+            frames=media.frames,
+            seen_sizes=tuple(media.seen_sizes),
+            media_key=media.key(),
+            thinks=thinks,
+            schema=schema,
+            notes=notes,
+            unscaled=media.unscaled,
+        )
+
+    def estimate_tokens(self, request: Request) -> int:
+        """Roughly, and on the high side, without reading any file."""
+        self._check(request)
+        budget, large = self._budget(request), (16384, 16384)
+        texts = [request.system_prompt, *(turn.answer for turn in request.history)]
+        tokens = 0
+        for question in _questions(request):
+            texts += [question.prompt, str(question.json_schema)]
+            tokens += 32
+            for picture in question.images:
+                size = picture.size if isinstance(picture, Image) and min(picture.size) else large
+                tokens += 8 + budget.tokens(budget.seen(size, budget.pixels))
+            if (video := question.video) is not None:
+                frames = min(question.max_frames, len(video.frames) if isinstance(video, Clip) else math.inf)
+                tokens += 12 * int(frames) + budget.clip_tokens(budget.seen(large, budget.frame_pixels), int(frames))
+            if question.audio is not None:
+                tokens += self._processor.audio_seq_length
+        return min(tokens + sum(len(text.encode(errors="replace")) for text in texts) // 3, self._context)
+
+    def answer(self, prompt: Prompt) -> Answer:
+        grammar = self._grammars.start(prompt.schema) if prompt.schema else None
+        return Answer(self._vocabulary, prompt.request, prompt.max_tokens, prompt.thinks, grammar)
+
+    def _check(self, request: Request) -> None:
+        validate(request)
+        for question in _questions(request):
+            if not self._sees and (question.images or question.video is not None):
+                raise FoveaError("This model reads only text. Remove the pictures or video, or load a vision model.")
+            if not self._hears and question.audio is not None:
+                raise FoveaError("This model cannot hear. Remove the audio, or load Gemma 4 E2B, E4B or 12B.")
+        if self._model_type == "paligemma" and (not request.images or request.video is not None):
+            raise FoveaError("PaliGemma answers only about pictures. Give it a picture and no video.")
+
+    def _check_room(self, tokens: int) -> None:
+        if tokens >= (room := min(self._context, MAX_PROMPT_TOKENS)):
+            raise FoveaError(
+                f"The prompt needs {tokens:,} tokens or more, and the context holds {room:,}. "
+                "Lower max_megapixels or max_frames, give fewer pictures, or shorten the text or the history."
+            )
+
+    def _budget(self, request: Request) -> Budget:
+        if not self._sees:
+            return Budget(self._processor, 0)
+        return budget_for(self._processor, self._model_type, request.max_megapixels)
+
+    def _question(self, request: Request, media: Media, hidden: list[str]) -> list[Part]:
+        text = typed(request.prompt)
+        if "json" not in text.lower() and (schema := schema_text(request.json_schema)):
+            # The grammar only forbids tokens. To choose well among the rest, the model has to read the schema.
+            text = f"{text}\n\nAnswer in JSON, following this schema: {schema}".lstrip()
+        words = [text_part(self._literals.hide(text, hidden))] if text else []
+        # Gemma's model card: pictures before the text, sound after it.
+        return [*media.pictures_of(request), *media.video_of(request), *words, *media.sound_of(request)]
+
+    def _process(self, text: str, media: Media) -> dict[str, Tensor]:
+        start = self._tokenizer.bos_token
+        options: dict[str, Any] = {"add_special_tokens": not (start and text.startswith(start)), "padding": False}
+        if self._processor is not self._tokenizer:
+            options = {"text_kwargs": options}
+        try:
+            inputs = self._processor(**media.arguments(text), **options)
+            inputs.convert_to_tensors("pt")  # only now: the processor counts placeholders slowly in a tensor
+        except (ValueError, TypeError) as error:
+            raise FoveaError(f"The model's processor refuses this request: {error}") from error
+        return {name: value for name, value in inputs.items() if name != "labels"}  # PaliGemma adds them, for training
+
+
+def _questions(request: Request) -> list[Request]:
+    return [*(turn.request for turn in request.history), request]
+
+
+def _stop_tokens(tokenizer: Any, generation_config: Any, logit_width: int) -> tuple[int, ...]:
+    listed = getattr(generation_config, "eos_token_id", None)
+    added = tokenizer.added_tokens_encoder
+    stops = [*(listed if isinstance(listed, list | tuple) else [listed]), tokenizer.eos_token_id]
+    stops += [added.get(token) for token in _ENDS_OF_TURN]
+    return tuple(dict.fromkeys(token for token in stops if token is not None and token < logit_width))

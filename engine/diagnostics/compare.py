@@ -1,0 +1,86 @@
+"""Times every attention backend on the user's own card, model and picture."""
+
+from contextlib import closing
+from statistics import median
+from typing import Any
+
+import torch
+from PIL.Image import Image
+from torch import Tensor
+
+from ...errors import FoveaError
+from ...kernels.profiles.gpu import describe
+from ...patches.attention.names import CHOICES
+from ...patches.attention.priority import cannot_run
+from .machine import machine_facts
+from ..request import Request
+from ..runtime.generation import Watch
+from ..vlm import Vlm
+
+_TOKENS = 32
+_TIMED_RUNS = 3
+
+
+def compare_backends(vlm: Vlm, picture: Image, watch: Watch | None = None) -> dict[str, Any]:
+    """`watch` is told the backend's number in place of the request's, from 0 to 5."""
+    weights = vlm.weights
+    request = Request("Describe this picture in detail.", images=[picture], max_tokens=_TOKENS, sampling="greedy")
+    results: dict[str, dict[str, Any]] = {}
+    logits: dict[str, Tensor] = {}
+    errors = []
+    for number, choice in enumerate(CHOICES):
+        if reason := cannot_run(choice, describe(weights.device), weights.kernels.missing, weights.dtype):
+            results[choice] = {"not_run": reason}
+            continue
+        candidate = Vlm(weights, attention=choice, decoder=vlm.decoder)
+        try:
+            results[choice] = _measure(candidate, request, _numbered(watch, number))
+            logits[choice] = candidate.prompt_logits(request).cpu()
+        except (FoveaError, torch.OutOfMemoryError) as error:
+            results[choice] = {"not_run": str(error)}
+            errors.append(str(error))
+        finally:
+            weights.resident.clear()  # its graphs and caches would count towards the next one's memory
+    if not logits:
+        raise FoveaError(errors[0])
+    # Eager attention holds every score in memory, which a large picture may not allow.
+    reference = next(choice for choice in ("eager", "sdpa", *logits) if choice in logits)
+    for choice, found in logits.items():
+        results[choice]["error"] = float((found - logits[reference]).norm() / logits[reference].norm())
+    return {
+        "model": weights.name,
+        "precision": weights.precision,
+        "picture": list(picture.size),
+        **machine_facts(weights.device),
+        "reference": reference,
+        "backends": results,
+    }
+
+
+def _numbered(watch: Watch | None, number: int) -> Watch | None:
+    return None if watch is None else lambda _, answer: watch(number, answer)
+
+
+def _measure(vlm: Vlm, request: Request, watch: Watch | None) -> dict[str, Any]:
+    device = vlm.weights.device
+    on_gpu = device.type == "cuda"
+    vlm.weights.resident.clear()
+    _report(vlm, request, watch)  # compiles, checks and captures
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats(device)
+    reports = [_report(vlm, request, watch) for _ in range(_TIMED_RUNS if on_gpu else 1)]
+    last = reports[-1]
+    return {
+        "vision_ms": 1000 * median(report["seconds"]["vision"] for report in reports),
+        "prefill_ms": 1000 * median(report["seconds"]["prefill"] for report in reports),
+        "tokens_per_second": median(report["tokens_per_second"] for report in reports),
+        "peak_vram_gib": torch.cuda.max_memory_allocated(device) / 2**30 if on_gpu else None,
+        "prompt_tokens": last["replies"][0]["prompt_tokens"],
+        "tokens": last["replies"][0]["tokens"],
+        **{key: last[key] for key in ("decoder", "attention", "notes")},
+    }
+
+
+def _report(vlm: Vlm, request: Request, watch: Watch | None) -> dict[str, Any]:
+    with closing(vlm.run([request], watch=watch, reuse_features=False)) as run:
+        return run.report(list(run.in_order()))

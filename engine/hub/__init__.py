@@ -1,0 +1,1 @@
+"""The catalogue, folders on disk and downloads."""

@@ -1,0 +1,86 @@
+"""Turns a model's name into a whole folder on disk, downloading only what is not there."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from huggingface_hub import constants
+
+from ...errors import FoveaError
+from .catalogue import CATALOGUE
+from .download import Progress, download
+from .model_folders import UNFINISHED, flaw
+
+_HUB_ID = re.compile(r"(?!.*(\.\.|--))\w([\w.-]*\w)?/\w([\w.-]*\w)?", re.ASCII)
+_HUB_PAGE = re.compile(r"(?:https://)?huggingface\.co/([^?#]+?)(?:/tree/main)?/?(?:[?#].*)?")
+
+
+def resolve(
+    model: str | Path,
+    roots: Sequence[Path] = (),
+    *,
+    check: Callable[[Path], object] | None = None,
+    progress: Progress | None = None,
+) -> Path:
+    """The folder of `model`: a folder (with `roots`, only under them) or a hub id.
+
+    A download goes to roots[0]/owner/name, or without roots to the hub's cache. Before it, `check` gets a folder that
+    holds the model's config.json. `progress` gets the bytes done and in all, and may raise to cancel.
+    """
+    name = str(model).strip().strip("\"'").removesuffix("/tree/main")
+    if address := _HUB_PAGE.fullmatch(name):
+        name = address[1]
+    if not name:
+        raise FoveaError("No model was named. Give a model's folder, or a hub id such as Qwen/Qwen3-VL-4B-Instruct.")
+    folders = [folder for folder in _places(name, roots) if os.path.isdir(folder)]
+    if whole := next((folder for folder in folders if not flaw(folder)), None):
+        return whole
+
+    name = name.rstrip("/")
+    listed = any(release.hub_id == name for release in CATALOGUE)
+    resumable = [folder for folder in folders if roots and (listed or (folder / UNFINISHED).exists())]
+    # Any other folder of this name is the user's own work: it is neither written to nor passed over.
+    own = [folder for folder in folders if folder not in resumable and any(folder.glob("[!.]*"))]
+    if own or not _HUB_ID.fullmatch(name):
+        raise FoveaError(_not_found(name, own or folders, roots))
+
+    copies = [Path(root, name.partition("/")[2]) for root in roots if listed]  # as `git clone` names it
+    for folder in (*copies, *_snapshots(name, [*roots, Path(constants.HF_HUB_CACHE)])):
+        if not flaw(folder):
+            return folder
+
+    target = (resumable[0] if resumable else Path(roots[0], name)) if roots else None
+    folder = download(name, target, check or (lambda _: None), progress or (lambda *_: None))
+    if reason := flaw(folder):
+        raise FoveaError(f"{name} was downloaded to {folder}, but cannot be used: {reason}. Choose another model.")
+    return folder
+
+
+def _places(name: str, roots: Sequence[Path]) -> Iterator[Path]:
+    if not roots:
+        yield Path(os.path.expanduser(name))
+    for root in roots:
+        # Links are left unresolved: a folder that the user linked into a root counts as under it.
+        place = Path(os.path.abspath(Path(root, name.replace("\\", "/"))))
+        if place.is_relative_to(os.path.abspath(root)):
+            yield place
+
+
+def _snapshots(hub_id: str, caches: Sequence[Path]) -> Iterator[Path]:
+    for cache in caches:
+        repository = Path(cache, "models--" + hub_id.replace("/", "--"))
+        if (main := repository / "refs" / "main").is_file():
+            yield repository / "snapshots" / main.read_text("ascii").strip()
+        yield from sorted(repository.glob("snapshots/*"), key=os.path.getmtime, reverse=True)
+
+
+def _not_found(name: str, folders: Sequence[Path], roots: Sequence[Path]) -> str:
+    if folders:
+        return (
+            f"The model in {folders[0]} cannot be used: {flaw(folders[0])}. A model's folder needs config.json, "
+            "all of its safetensors files, and the files of its tokenizer and processor."
+        )
+    where = f"a folder under {' or '.join(map(str, roots))}" if roots else "a folder"
+    cure = "Put its folder there, or add its place to extra_model_paths.yaml as LLM" if roots else "Check the path"
+    return f"The model {name} is neither {where} nor a hub id such as Qwen/Qwen3-VL-4B-Instruct. {cure}."

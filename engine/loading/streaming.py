@@ -1,0 +1,123 @@
+"""Builds a model one tensor at a time: each is read, quantised and put on the device before the next.
+
+transformers still renames, merges and ties the checkpoint's tensors. Its hook for quantisers hands each one over.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.core_model_loading import ConversionOps
+from transformers.quantizers import HfQuantizer, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from ...errors import FoveaError
+from ...kernels.dispatch import Kernels
+from ...patches.quantised.quantise import BITS, bits_by_weight, install, quantise
+from ...patches.quantised.weights import HostTable, QuantisedWeight
+from .checkpoint import Stored
+from .precision import Plan
+
+
+class _Stopped(BaseException):
+    """Carries an error past transformers, which would log it and go on to the next tensor."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+class _Placer(ConversionOps):
+    def __init__(self, plan: Plan, device: torch.device) -> None:
+        self.plan, self.device = plan, device
+        self.kernels = Kernels(device) if plan.precision in BITS else None
+        self.shapes: dict[str, torch.Size] = {}
+        self.bits: dict[str, int] = {}
+        self.large: set[str] = set()
+
+    def survey(self, model: nn.Module) -> None:
+        self.shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+        self.bits = bits_by_weight(model, self.plan.precision)
+        weights = model.named_parameters(remove_duplicate=False)
+        self.large = {name for name, weight in weights if weight.ndim >= 2 and weight.dtype == self.plan.dtype}
+
+    def convert(self, input_dict: dict[str, Any], *_: Any, **__: Any) -> dict[str, Any]:
+        try:
+            return {name: self._place(name, v[0] if isinstance(v, list) else v) for name, v in input_dict.items()}
+        except Exception as error:
+            raise _Stopped(error) from None
+
+    def check_shape(self, name: str, shape: torch.Size) -> None:
+        if shape != self.shapes[name]:
+            raise FoveaError(
+                f"The checkpoint's {name} has shape {tuple(shape)}, and its config.json calls for "
+                f"{tuple(self.shapes[name])}. They belong to different models: download it again."
+            )
+
+    def _place(self, name: str, tensor: Tensor) -> Tensor:
+        self.check_shape(name, tensor.shape)
+        on_host = name in self.plan.host_tables
+        weight: QuantisedWeight | HostTable
+        if self.kernels is not None and name in self.bits:
+            weight = quantise(tensor, self.bits[name], self.kernels, on_host=on_host)
+            weight = HostTable(weight) if on_host else weight
+        elif on_host:
+            weight = HostTable(tensor)
+        else:
+            return tensor.to(self.device)
+        # transformers needs a parameter until it has tied the weights, which it does if their values are equal.
+        token: Any = nn.Parameter(tensor[..., :4].clone(), requires_grad=False)
+        token.stands_for = weight
+        return token
+
+
+class _Settings(QuantizationConfigMixin):
+    def __init__(self, placer: Callable[[], _Placer]) -> None:
+        self.quant_method: Any = __name__
+        self.placer = placer  # behind a function, which transformers' deep copies of the config leave alone
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": self.quant_method}
+
+
+@register_quantizer(__name__)
+class _Hook(HfQuantizer):
+    is_trainable = False
+    quantization_config: Any
+
+    def preprocess_model(self, model: Any, dtype: Any = None, **_: Any) -> None:
+        self.quantization_config.placer().survey(model)
+
+    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
+        return param_name in self.quantization_config.placer().large
+
+    def get_quantize_ops(self) -> Any:
+        return self.quantization_config.placer()
+
+    def postprocess_model(self, model: Any, **_: Any) -> None:
+        self.remove_quantization_config(model)
+
+    def is_serializable(self) -> bool:
+        return False
+
+
+def stream_model(
+    plan: Plan, state: dict[str, Stored], device: torch.device, options: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    """The model, and transformers' account of missing and unexpected tensors."""
+    placer = _Placer(plan, device)
+    config = plan.architecture.config
+    try:
+        model, account = plan.architecture.model_class.from_pretrained(
+            None, config=config, state_dict=state, quantization_config=_Settings(lambda: placer), **options
+        )
+    except _Stopped as stopped:
+        raise stopped.error from None
+    finally:
+        vars(config).pop("quantization_config", None)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if hasattr(tensor, "stands_for"):
+            install(model, name, tensor.stands_for)
+        else:
+            placer.check_shape(name, tensor.shape)  # transformers leaves this to the quantiser
+    return model, account

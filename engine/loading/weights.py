@@ -1,0 +1,74 @@
+"""One loaded model, and its moves between host memory and the device."""
+
+import threading
+from collections.abc import Hashable, Iterable
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+import torch
+
+from ...errors import FoveaError
+from ...kernels.dispatch import Kernels
+from ...patches.quantised.weights import QuantisedWeight
+
+
+def tokenizer_of(processor: Any) -> Any:
+    """A text-only model's processor is its tokenizer."""
+    return getattr(processor, "tokenizer", processor)
+
+
+class Weights:
+    """Shared by every `Vlm` over the same checkpoint, precision and device."""
+
+    def __init__(
+        self, model: Any, processor: Any, *, name: str, precision: str, device: torch.device, notes: Iterable[str] = ()
+    ) -> None:
+        self.model = model.eval().requires_grad_(False)
+        self.processor = processor
+        self.name = name
+        self.precision = precision
+        self.device = torch.empty(0, device=device).device  # with its index, so that it equals a tensor's
+        self.notes = tuple(notes)
+        self.dtype: torch.dtype = model.get_input_embeddings().weight.dtype
+        self.nbytes = sum(tensor.nbytes for tensor in self._tensors())
+        # Whatever depends on the weights' addresses: graphs, caches and views.
+        self.resident: dict[Hashable, Any] = {}
+        self.turn = threading.RLock()  # a run patches the model, so threads take turns with it
+        self._place: torch.device | None = None
+
+    @cached_property
+    def kernels(self) -> Kernels:
+        """Quantised layers share these, so that one report covers prefill and decoding."""
+        quantised = (module for module in self.model.modules() if isinstance(module, QuantisedWeight))
+        return next((weight.kernels for weight in quantised), None) or Kernels(self.device)
+
+    @property
+    def on_device(self) -> bool:
+        return self._place == self.device
+
+    def to_device(self) -> None:
+        try:
+            self._move(self.device)
+        except torch.OutOfMemoryError:
+            self.offload()
+            raise FoveaError(
+                f"{self.name} needs {self.nbytes / 2**30:.1f} GiB in {self.precision}, and the device "
+                "has less than that free. Close other programs that use it, or choose a smaller precision or model."
+            ) from None
+
+    def offload(self) -> None:
+        self._move(torch.device("cpu"))
+
+    def _move(self, target: torch.device) -> None:
+        if self._place == target:
+            return
+        self._place = None
+        self.resident.clear()
+        # A tensor's new memory must be of the same kind, or it fails outside inference mode.
+        with torch.inference_mode(next(self.model.parameters()).is_inference()):
+            torch.nn.Module.to(self.model, target)  # transformers' own `to` refuses some quantised models
+        self._place = target
+
+    def _tensors(self) -> Iterable[torch.Tensor]:
+        return chain(self.model.parameters(), self.model.buffers())

@@ -1,0 +1,164 @@
+"""Reads a picture as a viewer shows it: upright, in sRGB, on white."""
+
+import math
+import threading
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache
+from io import BytesIO
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from PIL import ExifTags, Image, ImageCms, ImageFile, JpegImagePlugin
+
+from ...errors import FoveaError
+from ..request import Request
+
+MAX_PIXELS = 256_000_000  # above a phone's 200 megapixels; in formats other than JPEG, Pillow stops at 178 million
+
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_JPEG_START, _JPEG_SCAN, _JPEG_END = b"\xff\xd8\xff", b"\xff\xda", b"\xff\xd9"
+_HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
+_loading = threading.Lock()  # an opened picture may be shared by requests that are prepared on several threads
+
+
+def as_rgb(picture: Image.Image | Path | str, enough_pixels: int = 0) -> Image.Image:
+    """The picture in RGB; of an animation, the first frame. A given picture is never changed.
+
+    With `enough_pixels`, a JPEG file many times that size is decoded at a fraction of it, which is much faster.
+    """
+    if not isinstance(picture, Image.Image | Path | str):
+        raise FoveaError(f"A picture must be a PIL image or a file's path, not {type(picture).__name__}.")
+    name = "The picture" if isinstance(picture, Image.Image) else f"The picture {Path(picture).name}"
+    try:
+        if isinstance(picture, Image.Image):
+            with _loading:
+                _loaded(picture)
+            return _as_shown(picture)
+        with open(picture, "rb") as file:
+            return _as_shown(_decode(file, enough_pixels))
+    except FileNotFoundError:
+        raise FoveaError(f"There is no file {picture}. Check the path.") from None
+    except Image.DecompressionBombError as error:
+        raise FoveaError(f"{name} is too large: scale it down. {error}") from error
+    except Exception as error:  # Pillow's decoders raise many kinds for a damaged file
+        raise FoveaError(f"{name} cannot be read: {error}. Replace it, or save it again as PNG or JPEG.") from error
+
+
+def with_own_pictures(request: Request) -> Request:
+    """With copies of its PIL images as they are now. A bad request is left to fail in its turn."""
+    if isinstance(request, Request) and isinstance(request.images, list | tuple):
+        with suppress(FoveaError):
+            images = [as_rgb(each).copy() if isinstance(each, Image.Image) else each for each in request.images]
+            return replace(request, images=images)
+    return request
+
+
+def _decode(file: BinaryIO, enough_pixels: int) -> Image.Image:
+    head = file.read(12)
+    file.seek(0)
+    if head.startswith(_JPEG_START):
+        return _decode_jpeg(file.read(), enough_pixels)
+    heic = head[4:] in _HEIC_BRANDS
+    if heic:
+        with suppress(ImportError):
+            import pillow_heif
+
+            pillow_heif.register_heif_opener()
+    Image.init()
+    formats = [name for name in Image.ID if name != "EPS"]  # which Pillow hands to Ghostscript
+    try:
+        image = Image.open(file, formats=formats)
+    except Image.UnidentifiedImageError:
+        if heic:
+            raise ValueError("it is HEIC, which Pillow reads only after `pip install pillow-heif`") from None
+        raise ValueError("it is damaged, or in a format that Pillow does not know") from None
+    if ImageFile.LOAD_TRUNCATED_IMAGES:  # set by some node packs: the missing part would silently be black
+        image.verify()
+        image = Image.open(file, formats=formats)
+    return _loaded(image)
+
+
+def _decode_jpeg(data: bytes, enough_pixels: int) -> Image.Image:
+    # Many whole pictures lack only their end marker. Given one, the decoder paints whatever is missing mid-grey.
+    unfinished = data.find(_JPEG_END, data.rfind(_JPEG_SCAN)) < 0
+    image = JpegImagePlugin.JpegImageFile(BytesIO(data + _JPEG_END if unfinished else data))
+    _check_size(image)
+    if enough_pixels:
+        scale = math.sqrt(2 * enough_pixels / (image.width * image.height))  # twice, to leave the resize some detail
+        image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
+    image.load()
+    if unfinished and np.isin(image.getpixel((-1, -1)) or 0, (127, 128)).all():
+        raise ValueError("the file is cut off, and part of the picture is missing")
+    return image
+
+
+def _loaded(image: Image.Image) -> Image.Image:
+    _check_size(image)
+    image.load()
+    return image
+
+
+def _check_size(image: Image.Image) -> None:
+    if not image.width or not image.height:
+        raise ValueError("it has no pixels")
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError(f"It has {image.width}x{image.height} pixels; the limit is {MAX_PIXELS:,}.")
+
+
+def _as_shown(image: Image.Image) -> Image.Image:
+    turn = None
+    with suppress(Exception):  # viewers pass over broken EXIF data
+        turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    shown = _in_srgb(_in_8_bits(image), image.info.get("icc_profile"))
+    if image.has_transparency_data and not _is_deep(image):
+        alpha = (image if "A" in image.getbands()[1:] else image.convert("RGBA")).getchannel("A")
+        shown = Image.composite(shown, Image.new("RGB", image.size, "white"), alpha)
+    if turn is not None:
+        shown = shown.transpose(turn)
+    if shown is not image:
+        shown.info = {}  # or a second reading would turn it and convert it again
+    return shown
+
+
+def _is_deep(image: Image.Image) -> bool:
+    return image.mode[0] in "IF"
+
+
+def _in_8_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips deep greys at 255, which turns a 16-bit scan white."""
+    if not _is_deep(image):
+        return image
+    values = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
+    white = max(1.0 if image.mode == "F" else 65535.0, float(values.max()))
+    return Image.fromarray((values.clip(0) * (255 / white)).round().astype(np.uint8))
+
+
+def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    mode = "CMYK" if image.mode == "CMYK" else "L" if image.mode in ("1", "L", "LA") else "RGB"
+    if image.mode == "P":
+        image = image.convert("RGBA")  # straight to RGB, Pillow warns about a palette's transparency
+    plain = image if image.mode == mode else image.convert(mode)
+    if profile and (transform := _to_srgb(profile, mode)):
+        return transform.apply(plain)
+    return plain if mode == "RGB" else plain.convert("RGB")
+
+
+@lru_cache(maxsize=8)
+def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    try:
+        source = ImageCms.ImageCmsProfile(BytesIO(profile))
+        if ImageCms.getProfileDescription(source).startswith("sRGB"):
+            return None
+        return ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
+    except (OSError, ImageCms.PyCMSError):  # viewers pass over a profile that is broken or for other channels
+        return None

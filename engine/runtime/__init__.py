@@ -1,0 +1,1 @@
+"""Who runs next, and each step on the device."""

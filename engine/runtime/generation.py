@@ -1,0 +1,138 @@
+"""One pass over some requests, and its report."""
+
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from ...errors import FoveaError
+from ...kernels.profiles.gpu import describe
+from ..families.reader import Declined
+from .runner import FastPath
+from .request_queue import Feed
+from .scheduler import Batch
+from ..request import Reply, Request
+from .context import Outcome, Session
+from .context import Watch as Watch
+from .fallback import answer_each
+from ..loading.weights import Weights
+
+_STAGES = "prepare", "vision", "prefill", "setup", "decode", "total"
+
+
+@contextmanager
+def computing_with(weights: Weights) -> Iterator[None]:
+    with weights.turn, torch.inference_mode(), ExitStack() as stack:
+        if weights.device.type == "cuda":
+            stack.enter_context(torch.cuda.device(weights.device))  # Triton launches on the current device
+        yield
+
+
+class Run:
+    """Yields each request's index with its reply, or with its error, as soon as it ends. Iterate once."""
+
+    def __init__(
+        self,
+        session: Session,
+        requests: Iterable[Request],
+        *,
+        count: int,
+        batch_size: int,
+        fast: bool,
+        requested: dict[str, str],
+    ) -> None:
+        self._session, self._requested = session, requested
+        self.journal = session.journal
+        self._ran: dict[str, Any] = {"decoder": "stock", "graph": False, "batch_size": 1}
+        self._outcomes = self._answer(requests, count, batch_size, fast)
+
+    def __iter__(self) -> Iterator[Outcome]:
+        while True:
+            started = perf_counter()
+            # Entered anew for each outcome, so that the caller's own code is not left in inference mode.
+            with computing_with(self._session.weights):
+                outcome = next(self._outcomes, None)
+            self.journal.seconds["total"] += perf_counter() - started
+            if outcome is None:
+                return
+            yield outcome
+
+    def in_order(self) -> Iterator[Reply]:
+        early: dict[int, Reply | FoveaError] = {}
+        due = 0
+        with closing(self):
+            for index, outcome in self:
+                early[index] = outcome
+                while due in early:
+                    reply = early.pop(due)
+                    if isinstance(reply, FoveaError):
+                        raise reply
+                    yield reply
+                    due += 1
+
+    def close(self) -> None:
+        with computing_with(self._session.weights):
+            self._outcomes.close()
+
+    def report(self, replies: Iterable[Reply] | None = None) -> dict[str, Any]:
+        session, journal = self._session, self.journal
+        weights, decoding = session.weights, journal.seconds["decode"]
+        journal.note(*weights.notes, *weights.kernels.problems)
+        calls: dict[str, Any] = {phase: dict(counts) for phase, counts in journal.calls.items()}
+        report = {
+            "model": weights.name,
+            "device": describe(weights.device).name,
+            "precision": weights.precision,
+            **self._ran,
+            "attention": self._requested | calls,
+            "kernels": dict(weights.kernels.used),
+            "reused_features": session.reused_features,
+            "notes": list(journal.notes),
+            "seconds": {stage: round(journal.seconds[stage], 4) for stage in _STAGES},
+            "tokens_per_second": round(session.decoded_tokens / decoding, 1) if decoding else 0.0,
+        }
+        if replies is not None:
+            keys = "prompt_tokens", "frames", "tokens", "finish_reason"
+            report["replies"] = [{key: getattr(reply, key) for key in keys} for reply in replies]
+        return report
+
+    def _answer(
+        self, requests: Iterable[Request], count: int, batch_size: int, fast: bool
+    ) -> Generator[Outcome, None, None]:
+        session = self._session
+        session.weights.to_device()
+        with ExitStack() as stack:
+            stack.callback(session.cache.settle)
+            feed = Feed(
+                requests, partial(session.prompter.build, compact=True), lambda index: session.watch(index, None)
+            )
+            stack.callback(feed.close)
+            # A bad request is refused before any kernel is compiled for it.
+            while (ahead := session.peek(feed)) and isinstance(ahead[1], FoveaError):
+                feed.pop()
+                yield ahead[0].index, ahead[1]
+            if not ahead:
+                return
+            del ahead
+            path = self._fast_path() if fast else None
+            if path is None:
+                yield from answer_each(session, feed)
+                return
+            batch = stack.enter_context(closing(Batch(session, path, feed, count, batch_size)))
+            for outcome in batch:
+                rows = max(batch.rows, self._ran["batch_size"])
+                self._ran = {"decoder": "fast", "graph": path.graphed, "batch_size": rows}
+                yield outcome
+
+    def _fast_path(self) -> FastPath | None:
+        try:
+            with self._session.timed("setup"):
+                return FastPath(self._session)
+        except Declined as reason:
+            self.journal.note(f"The stock decoder ran instead of the fast one, as {reason}.")
+        except torch.OutOfMemoryError:
+            self.journal.note("The stock decoder ran, as memory ran out while the fast one was being set up.")
+        return None

@@ -1,0 +1,147 @@
+"""Asks a model where things are, in its family's convention, and gives the boxes in the picture's own pixels."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypedDict
+
+from ...errors import FoveaError
+from ..request import Reply, Request
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+    from ..runtime.generation import Watch
+    from ..vlm import Vlm
+
+_GRID = 1000
+_LONGEST_SIDE = 99_999
+_LONGEST_LABEL = 80
+_QWEN_PROMPT = 'Locate every {target} in the image. Output the bbox coordinates in JSON, as "bbox_2d" and "label".'
+_GEMMA_PROMPT = 'Detect every {target} in the image. Output only JSON, with "box_2d" and "label".'
+
+
+class Box(TypedDict):
+    x: int
+    y: int
+    width: int
+    height: int
+    label: str
+
+
+@dataclass(frozen=True)
+class Convention:
+    prompt: str
+    key: str
+    y_first: bool = False
+    seen_pixels: bool = False  # counts in pixels of the resized picture, not on a grid of 1000
+    caveat: str = ""
+
+
+_QWEN = Convention(_QWEN_PROMPT, "bbox_2d")
+_GEMMA = Convention(_GEMMA_PROMPT, "box_2d", y_first=True)
+CONVENTIONS = {
+    "qwen2_vl": Convention(
+        _QWEN_PROMPT + " A box is [x1, y1, x2, y2], from 0 to 1000.",
+        "bbox_2d",
+        caveat="Qwen2-VL learned boxes in a markup of its own, not in JSON: check them, or use Qwen3-VL.",
+    ),
+    "qwen2_5_vl": Convention(_QWEN_PROMPT, "bbox_2d", seen_pixels=True),
+    "qwen3_vl": _QWEN,
+    "qwen3_vl_moe": _QWEN,
+    "qwen3_5": _QWEN,
+    "qwen3_5_moe": _QWEN,
+    "gemma3": Convention(
+        _GEMMA_PROMPT + " A box is [y1, x1, y2, x2], from 0 to 1000.",
+        "box_2d",
+        y_first=True,
+        caveat="Google shows boxes only with Gemma 4: check those of Gemma 3, or use Gemma 4.",
+    ),
+    "gemma4": _GEMMA,
+    "gemma4_unified": _GEMMA,
+}
+
+
+def detect(
+    vlm: Vlm,
+    pictures: Sequence[Image],
+    target: str,
+    *,
+    max_megapixels: float,
+    max_tokens: int,
+    watch: Watch | None = None,
+) -> tuple[list[list[Box]], dict[str, Any]]:
+    """The boxes of each picture, and the report."""
+    convention = CONVENTIONS.get(vlm.weights.model.config.model_type)
+    if convention is None:
+        raise FoveaError(
+            f"Fovea knows no box convention for {vlm.weights.name}, so its numbers could mean anything. "
+            "Use Qwen3-VL, Qwen3.5, Qwen2.5-VL or Gemma 4."
+        )
+    if not target.strip():
+        raise FoveaError("Type what to find as the target, such as: face")
+    requests = [
+        Request(
+            prompt=convention.prompt.format(target=target.strip()) + " If there is none, output [].",
+            images=(picture,),
+            max_tokens=max_tokens,
+            max_megapixels=max_megapixels,
+            sampling="greedy",
+            thinking="off",
+            json_schema=_schema(convention),
+        )
+        for picture in pictures
+    ]
+    with closing(vlm.run(requests, watch=watch)) as run:
+        replies = list(run.in_order())
+        report = run.report(replies)
+    notes = [*report["notes"], *filter(None, [convention.caveat])]
+    found = []
+    for number, (picture, reply) in enumerate(zip(pictures, replies, strict=True), 1):
+        boxes = read_boxes(reply, convention, picture.size)
+        found.append([box for box in boxes if box["width"] and box["height"]])
+        if len(found[-1]) < len(boxes):
+            notes.append(f"Picture {number}: boxes without an area inside the picture were left out.")
+        if reply.finish_reason == "length":
+            notes.append(f"Picture {number}: max_tokens cut the answer, so boxes may be missing. Raise it.")
+    return found, report | {"notes": notes}
+
+
+def read_boxes(reply: Reply, convention: Convention, size: tuple[int, int]) -> list[Box]:
+    """Each box once, clipped to a picture of this size."""
+    extent = reply.seen_sizes[0] if convention.seen_pixels else (_GRID, _GRID)
+    boxes: list[Box] = []
+    for entry in _whole_entries(reply.text):
+        corners = entry[convention.key]
+        xs, ys = (corners[1::2], corners[::2]) if convention.y_first else (corners[::2], corners[1::2])
+        left, right = sorted(min(size[0], round(x * size[0] / extent[0])) for x in xs)
+        top, bottom = sorted(min(size[1], round(y * size[1] / extent[1])) for y in ys)
+        box = Box(x=left, y=top, width=right - left, height=bottom - top, label=entry["label"])
+        if box not in boxes:
+            boxes.append(box)
+    return boxes
+
+
+def _schema(convention: Convention) -> dict[str, Any]:
+    number = {"type": "integer", "minimum": 0, "maximum": _LONGEST_SIDE if convention.seen_pixels else _GRID}
+    properties = {
+        convention.key: {"type": "array", "items": number, "minItems": 4, "maxItems": 4},
+        "label": {"type": "string", "maxLength": _LONGEST_LABEL},
+    }
+    entry = {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+    return {"type": "array", "items": entry}
+
+
+def _whole_entries(text: str) -> Iterator[dict[str, Any]]:
+    """The objects of a JSON list, up to where the token limit cut it."""
+    opening, end = re.compile(r"\{"), 0
+    while start := opening.search(text, end):
+        try:
+            entry, end = json.JSONDecoder().raw_decode(text, start.start())
+        except json.JSONDecodeError:
+            return
+        yield entry

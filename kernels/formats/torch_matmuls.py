@@ -1,0 +1,84 @@
+"""torch's own int8 and int4 matmuls, which keep decoding fast on NVIDIA cards without Triton."""
+
+from dataclasses import replace
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..profiles.gpu import describe
+from .matrix import GROUP, TILE_ROWS, Matrix
+from .packing import pack
+
+# Their time or their workspace grows with the tokens, so beyond this the weights are unpacked instead.
+_MOST_TOKENS = {8: 32, 4: 64}
+_FEWEST_INT8_ROWS = 32  # that torch takes
+_DIGITS = 4
+_HALVES = 0x808080  # adding 128 to each lower digit and taking it off again, without a carry, makes it signed
+
+
+def tile(matrix: Matrix) -> Matrix:
+    """The same int4 weights in the order of torch's kernel."""
+    assert matrix.scales is not None
+    values = matrix.values.view(-1, TILE_ROWS, matrix.scales.shape[1], GROUP // 2).transpose(1, 2)
+    return replace(matrix, values=values.reshape(matrix.rows, -1), scales=group_major(matrix.scales), tiled=True)
+
+
+def group_major(scales: Tensor) -> Tensor:
+    return scales.transpose(0, 1).contiguous().transpose(0, 1)
+
+
+def takes(x: Tensor, matrix: Matrix) -> bool:
+    if matrix.bits == 8:
+        aligned = matrix.rows % 16 == 0 and matrix.columns % 16 == 0
+        return aligned and len(x) <= _MOST_TOKENS[8] and works(x.device, 8)
+    return matrix.tiled and len(x) <= _MOST_TOKENS[4]
+
+
+def product(x: Tensor, matrix: Matrix) -> Tensor:
+    """Without the bias."""
+    assert matrix.scales is not None
+    return (_int8 if matrix.bits == 8 else _int4)(x, matrix.values, matrix.scales)
+
+
+def _int8(x: Tensor, values: Tensor, scales: Tensor) -> Tensor:
+    """Both operands must be int8, so x goes in as four digits of 8 bits, and keeps its precision."""
+    tokens, columns = x.shape
+    unit = torch.linalg.vector_norm(x, torch.inf, dim=1, keepdim=True, dtype=torch.float32).mul_(2**-30).add_(1e-30)
+    digits = (x / unit).int().add_(_HALVES).bitwise_xor_(_HALVES).view(torch.int8).view(tokens, columns, _DIGITS)
+    rows = digits.new_empty(max(tokens * _DIGITS, _FEWEST_INT8_ROWS), columns)  # spare rows' products are not read
+    rows[: tokens * _DIGITS].view(tokens, _DIGITS, columns).copy_(digits.mT)
+    sums = torch._int_mm(rows, values.T)[: tokens * _DIGITS].view(tokens, _DIGITS, -1)
+    return (sums * _place_values(x.device)).sum(dim=1).mul_(unit).mul_(scales)
+
+
+@cache
+def _place_values(device: torch.device) -> Tensor:
+    return torch.tensor([[256.0**digit] for digit in range(_DIGITS)], dtype=torch.float32, device=device)
+
+
+def _int4(x: Tensor, values: Tensor, scales: Tensor) -> Tensor:
+    if x.shape[1] % GROUP:
+        x = functional.pad(x, (0, -x.shape[1] % GROUP))
+    # The kernel numbers a group's 64 codes in the order of a tensor core's operand; x is reordered to match.
+    x = x.view(-1, 2, 4, 2, 2, 2).permute(0, 3, 5, 1, 2, 4).reshape(len(x), -1)
+    words = values.view(torch.int32).view(-1, scales.shape[1], 32, 2)
+    return torch._weight_int4pack_mm(x, words, GROUP, scales.transpose(0, 1).contiguous())
+
+
+@cache
+def works(device: torch.device, bits: int) -> bool:
+    """The kernels and their layouts are private to torch, so they are tried before any weight relies on them."""
+    if describe(device).sm < 80:
+        return False
+    generator = torch.Generator().manual_seed(0)
+    matrix = pack(torch.randn(32, 3 * GROUP, generator=generator), bits, device)
+    x = torch.randn(2, matrix.columns, generator=generator).to(device, torch.bfloat16)
+    expected = x.float() @ matrix.dense(torch.float32).T
+    try:
+        return bool((product(x, tile(matrix) if bits == 4 else matrix) - expected).norm() < 0.02 * expected.norm())
+    except torch.OutOfMemoryError:
+        raise
+    except (AttributeError, RuntimeError):
+        return False

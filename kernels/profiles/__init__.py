@@ -1,0 +1,1 @@
+"""What each GPU can run, and its tile sizes."""

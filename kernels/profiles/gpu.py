@@ -1,0 +1,63 @@
+"""The one place that tells cards apart, and finds out whether Triton launches on them."""
+
+import sys
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal
+
+import torch
+
+
+@dataclass(frozen=True)
+class Gpu:
+    vendor: Literal["nvidia", "amd", "apple", "cpu"]
+    arch: str  # "sm_90", "gfx1201"; empty for Apple and the CPU
+    name: str = ""
+    processors: int = 1
+
+    @property
+    def sm(self) -> int:
+        """NVIDIA's compute capability as one number, and 0 for everything else."""
+        return int(self.arch.removeprefix("sm_")) if self.vendor == "nvidia" else 0
+
+    @property
+    def bf16(self) -> bool:
+        if self.vendor == "amd":
+            return self.arch.startswith(("gfx90a", "gfx94", "gfx95", "gfx11", "gfx12"))
+        return self.vendor != "nvidia" or self.sm >= 80
+
+    @property
+    def fp8(self) -> bool:
+        return self.sm >= 89 or self.arch.startswith(("gfx94", "gfx95", "gfx12"))
+
+
+@cache
+def describe(device: torch.device) -> Gpu:
+    if device.type == "mps":
+        return Gpu("apple", "", "Apple GPU")
+    if device.type != "cuda":
+        return Gpu("cpu", "", device.type.upper())
+    card = torch.cuda.get_device_properties(device)
+    # AMD first: gfx1201 reports capability 12.0, as an RTX 50 does.
+    if torch.version.hip:
+        return Gpu("amd", card.gcnArchName.split(":")[0], card.name, card.multi_processor_count)
+    return Gpu("nvidia", f"sm_{card.major}{card.minor}", card.name, card.multi_processor_count)
+
+
+@cache
+def triton_problem(device: torch.device) -> str | None:
+    """Why Triton kernels cannot run on this device, or None after one really has."""
+    if device.type != "cuda":
+        return f"Triton needs an NVIDIA or AMD GPU, and this runs on {describe(device).name}"
+    try:
+        from ..triton.probe import launch_probe
+
+        launch_probe(device)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and (error.name or "").partition(".")[0] == "triton":
+            package = "triton-windows" if sys.platform == "win32" else "triton"
+            return f'Triton is not installed (install it with: "{sys.executable}" -m pip install {package})'
+        return f"Triton does not work here ({type(error).__name__}: {error})"
+    return None

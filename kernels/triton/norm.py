@@ -1,0 +1,94 @@
+"""RMS normalisation, alone and fused with the residual addition."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..reference.norm import Norm
+from .launcher import Launcher
+
+
+def unpack(norm: Norm | None) -> tuple[Tensor | None, float, str]:
+    """A norm as kernel arguments."""
+    if norm is None:
+        return None, 0.0, "skip"
+    return norm.weight, norm.eps, "unit" if norm.weight is None else norm.style
+
+
+@triton.jit
+def inverse_rms(x: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.rsqrt(tl.sum(x * x, axis=-1, keep_dims=True) / WIDTH + eps)
+
+
+@triton.jit
+def weigh(
+    unit: tl.tensor, weight: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr, STYLE: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """Apply a norm's weight to unit-RMS values, rounding where the family does. fp32 in and out."""
+    if STYLE != "unit":
+        factor = tl.load(weight + column, mask=column < WIDTH, other=0.0).to(tl.float32)
+        if STYLE == "round_first":
+            unit = unit.to(DTYPE).to(tl.float32)
+        if STYLE == "one_plus":
+            factor += 1.0
+        unit *= factor
+    return unit.to(DTYPE).to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _add_norm(
+    hidden: tl.tensor,
+    update: tl.tensor,
+    scale: tl.tensor,
+    out: tl.tensor,
+    update_weight: tl.tensor,
+    weight: tl.tensor,
+    tokens: tl.tensor,
+    update_eps: tl.tensor,
+    eps: tl.tensor,
+    UPDATE_STYLE: tl.constexpr,
+    STYLE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    DTYPE: tl.constexpr = out.dtype.element_ty
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, BLOCK)[None, :]
+    place = row * WIDTH + column
+    inside = (row < tokens) & (column < WIDTH)
+    x = tl.load(hidden + place, mask=inside, other=0.0).to(tl.float32)
+    if update is not None:
+        change = tl.load(update + place, mask=inside, other=0.0).to(tl.float32)
+        if UPDATE_STYLE != "skip":
+            change *= inverse_rms(change, update_eps, WIDTH)
+            change = weigh(change, update_weight, column, WIDTH, UPDATE_STYLE, DTYPE)
+        x = (x + change).to(DTYPE).to(tl.float32)
+        if scale is not None:
+            x = (x * tl.load(scale).to(tl.float32)).to(DTYPE).to(tl.float32)
+        tl.store(hidden + place, x.to(DTYPE), mask=inside)
+    normed = weigh(x * inverse_rms(x, eps, WIDTH), weight, column, WIDTH, STYLE, DTYPE)
+    tl.store(out + place, normed.to(DTYPE), mask=inside)
+
+
+_launch = Launcher(_add_norm)
+
+
+def rms_norm(x: Tensor, norm: Norm, out: Tensor) -> None:
+    add_norm(x, None, None, None, norm, out)
+
+
+def add_norm(
+    hidden: Tensor, update: Tensor | None, update_norm: Norm | None, scale: Tensor | None, norm: Norm, out: Tensor
+) -> None:
+    tokens, width = hidden.shape
+    block = 1 << (width - 1).bit_length()
+    rows = max(1, 1024 // block)
+    (update_weight, update_eps, update_style), (weight, eps, style) = unpack(update_norm), unpack(norm)
+    _launch(
+        (-(-tokens // rows), 1, 1),
+        (hidden, update, scale, out, update_weight, weight),
+        (tokens, update_eps, eps),
+        (update_style, style, width, rows, block),
+        num_warps=8 if block > 1024 else 4,
+    )

@@ -1,0 +1,186 @@
+"""Sends one model's attention to the selector for a while, through transformers' attention registry."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.masking_utils import sdpa_mask
+
+from ...journal import Journal, Phase
+from ...kernels.dispatch import Kernels, Operation
+from .contract import LONG_TEXT, LONG_TOWER, AttentionCall, Operands
+from .priority import EAGER, H72
+from .selector import Selector
+from .masks import ADDITIVE, CAUSAL, DENSE, OPEN, PackedSight, Sight, examine
+from ..override import Entry, entered, overridden
+from .text_rope import text_forwards
+from ..vision.forwards import tower_forwards
+
+# transformers gives a meaning to names that contain "flash", "sdpa" or "flex_attention".
+_NAME = "fovea"
+# Keywords that are read here, that the mask already expresses, or that were meant for another part of the model.
+_UNDERSTOOD = frozenset(
+    (
+        *("scaling", "is_causal", "s_aux", "dropout", "sliding_window"),
+        *("position_ids", "cache_position", "use_cache", "labels", "logits_to_keep", "return_dict"),
+        *("output_attentions", "output_hidden_states", "output_router_logits", "return_shared_kv_states"),
+    )
+)
+# These compute something else under any name but "sdpa" or "eager", or have attention of their own.
+_LEFT_ALONE = ("minimax_m3", "timm_", "qwen2_5_omni")
+
+
+class _Part:
+    """The text model or a tower, while it is patched."""
+
+    def __init__(self, selector: Selector, phase: Phase, journal: Journal, implies_causality: bool) -> None:
+        self.selector, self.phase, self.journal = selector, phase, journal
+        self.tower = phase == "vision"
+        # A model written for eager attention says everything in its masks, and its `is_causal` may be wrong.
+        self.implies_causality = implies_causality
+        self._sights = WeakIdKeyDictionary()
+
+    def sight(self, module: nn.Module, q: Tensor, k: Tensor, mask: Tensor | None, is_causal: bool | None) -> Sight:
+        if mask is None:
+            causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+            return CAUSAL if causal and self.implies_causality and q.shape[2] > 1 else OPEN
+        if mask.dtype != torch.bool:
+            return ADDITIVE
+        if not self.selector.wants_spans:
+            return DENSE
+        sight: Sight | None = self._sights.get(mask)
+        if sight is None:
+            sight = self._sights[mask] = examine(mask, len(q), q.shape[2], k.shape[2])
+        return sight
+
+    def packed_sight(self, bounds: Tensor, q: Tensor) -> Sight:
+        if len(bounds) == 2:
+            return OPEN
+        sight: Sight | None = self._sights.get(bounds)
+        if sight is None:
+            sight = self._sights[bounds] = PackedSight(bounds.clone(), q.shape[2], q.device)
+        return sight
+
+
+_patched: dict[int, _Part] = {}  # by the id of the config that a part's layers hold
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    packed_bounds: Tensor | None = None,
+    **keywords: Any,
+) -> tuple[Tensor, None]:
+    part = _patched[id(module.config)]
+    if packed_bounds is None:
+        sight = part.sight(module, query, key, attention_mask, keywords.get("is_causal"))
+    else:
+        sight = part.packed_sight(packed_bounds, query)
+    _, heads, queries, head_dim = query.shape
+    _, kv_heads, keys, _ = key.shape
+    scale, sinks = keywords.get("scaling"), keywords.get("s_aux")
+    extras = [name for name in keywords if name not in _UNDERSTOOD and keywords[name] is not None]
+    if keywords.get("dropout"):
+        extras.append("dropout")
+    if value.shape[3] != head_dim or not query.dtype == key.dtype == value.dtype:
+        extras.append("values unlike the keys")
+    call = AttentionCall(
+        part.selector.gpu,
+        part.phase,
+        query.dtype,
+        heads,
+        kv_heads,
+        head_dim,
+        sight.kind,
+        one_query=queries == 1,
+        square=queries == keys,
+        whole_tiles=keys % 64 == 0,
+        long=queries >= (LONG_TOWER if part.tower else LONG_TEXT),
+        sinks=sinks is not None,
+        extras=tuple(extras),
+    )
+    scale = head_dim**-0.5 if scale is None else scale
+    operands = Operands(query, key, value, scale, sight, attention_mask, sinks, module, keywords)
+    return part.selector.attend(call, operands, part.journal), None
+
+
+def _build_mask(*, config: Any, q_length: int, kv_length: int, **arguments: Any) -> Tensor | None:
+    """Without a builder under its name, a backend is silently given no masks at all."""
+    part = _patched[id(config)]
+    if not part.tower:
+        part.phase = "decode" if q_length == 1 else "prefill"
+    # "No mask" has to mean one thing here: that the last query sees the last key.
+    if not part.implies_causality or q_length not in (1, kv_length):
+        arguments["allow_is_causal_skip"] = False
+    mask: Tensor | None = sdpa_mask(q_length=q_length, kv_length=kv_length, **arguments)
+    return mask
+
+
+class AttentionPatch:
+    def __init__(
+        self, model: PreTrainedModel, kernels: Kernels, attention: str, vision_attention: str, strict: bool
+    ) -> None:
+        self._device = kernels.device
+        dtype = model.get_input_embeddings().weight.dtype
+        self._text = Selector(attention, kernels, dtype, strict)
+        same = vision_attention in ("same", attention)
+        tower = self._text if same else Selector(vision_attention, kernels, dtype, strict)
+        self._parts: list[tuple[Any, Selector, Phase, bool]] = []
+        self._notes: list[str] = []
+        text_type = model.config.get_text_config().model_type
+        parts = {id(part.config): part for part in model.modules() if isinstance(part, PreTrainedModel)}
+        for part in parts.values():
+            config = part.config
+            is_text = config.model_type == text_type
+            if (config.sub_configs and not is_text) or "audio" in config.model_type:
+                continue
+            selector = self._text if is_text else tower
+            if _takes_backends(part):
+                self._parts.append((config, selector, "prefill" if is_text else "vision", part._supports_sdpa))
+                self._notes += selector.notes
+            else:
+                self._notes.append(f"{type(part).__name__} takes no attention backend, and ran its own attention.")
+        if attention == H72 and all(phase != "vision" for _, _, phase, _ in self._parts):
+            self._notes.append(f"{H72} serves vision towers, and this model has none that it can. It ran as auto.")
+        self._forwards = tower_forwards(model, kernels, _attention)
+        # `eager` is what everything else is held against, so its text layers stay as transformers wrote them.
+        if attention != EAGER and not kernels.missing:
+            self._forwards += text_forwards(model, kernels)
+
+    @contextmanager
+    def applied(self, journal: Journal) -> Iterator[None]:
+        """Patch this model alone, and put everything back on leaving."""
+        AttentionInterface.register(_NAME, _attention)
+        AttentionMaskInterface.register(_NAME, _build_mask)
+        journal.note(*self._notes)
+        entries: list[Entry] = []
+        for config, selector, phase, implies_causality in self._parts:
+            entries.append((_patched, id(config), _Part(selector, phase, journal, implies_causality)))
+            # The public setter validates and walks the whole model, which takes milliseconds.
+            entries.append((vars(config), "_attn_implementation_internal", _NAME))
+        on_device = torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
+        with on_device, entered(entries), overridden(self._forwards):
+            yield
+
+    def step_attention(
+        self, dtype: torch.dtype, heads: int, kv_heads: int, head_dim: int, journal: Journal
+    ) -> tuple[str, Operation]:
+        """A checked function with `decode_attention`'s signature that a CUDA graph can hold, and its name."""
+        call = AttentionCall(self._text.gpu, "decode", dtype, heads, kv_heads, head_dim, one_query=True, square=False)
+        return self._text.step(call, journal)
+
+
+def _takes_backends(part: PreTrainedModel) -> bool:
+    takes_boolean_masks = part._supports_sdpa or part._supports_attention_backend
+    return (
+        takes_boolean_masks
+        and not part.config.model_type.startswith(_LEFT_ALONE)
+        and part._can_set_attn_implementation()
+    )

@@ -1,0 +1,1 @@
+"""Quantised layers, and any layer as a matrix."""

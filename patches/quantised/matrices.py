@@ -1,0 +1,92 @@
+"""A model's linear layers and experts as the matrices that the kernels read, sharing their memory."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...kernels.formats.matrix import Matrix
+from ...kernels.formats.torch_matmuls import group_major
+from .quantise import has_plain_experts
+from .weights import QuantisedWeight
+
+
+class UnknownWeights(Exception):
+    """The kernels cannot read these weights. The message says why."""
+
+
+def matrix_of(*linears: nn.Module) -> Matrix:
+    """The modules' rows as one matrix, which the modules then point into. Call it again after a move."""
+    weights = [_weight_of(module) for module in linears]
+    formats = {(w.values.dtype, w.tiled) if isinstance(w, QuantisedWeight) else w.dtype for w in weights}
+    if len(formats) > 1:
+        raise UnknownWeights("projections that run as one matrix are stored in different formats")
+    bias = _joined_bias([getattr(module, "bias", None) for module in linears], weights)
+    first = weights[0]
+    if not isinstance(first, QuantisedWeight):
+        return Matrix(_join(weights), first.shape[1], bias=bias)
+    values = _join([weight.values for weight in weights])
+    scales = _join([weight.scales for weight in weights], group_major if first.tiled else Tensor.contiguous)
+    return Matrix(values, first.shape[1], scales, bias, first.tiled)
+
+
+def expert_matrices(experts: nn.Module) -> tuple[Matrix, Matrix]:
+    """The stacks of gate-and-up and of down projections."""
+    if not has_plain_experts(experts):
+        raise UnknownWeights(f"its experts are a {type(experts).__name__}")
+    return _stack(experts.gate_up_proj), _stack(experts.down_proj)
+
+
+def _stack(weight: Any) -> Matrix:
+    if isinstance(weight, QuantisedWeight):
+        return weight.matrix
+    if not _is_dense(weight):
+        raise UnknownWeights("its experts were quantised by another library")
+    return Matrix(_join([weight]), weight.shape[-1])
+
+
+def _weight_of(module: nn.Module) -> Any:
+    weight = getattr(module, "weight", None)
+    # Routers are modules of their own that hold nothing but the matrix.
+    plain = type(module) is nn.Linear or type(module).__module__.startswith("transformers.models.")
+    if "forward" in vars(module) or hasattr(module, "quantization_scheme"):
+        raise UnknownWeights("another library has changed its linear layers")
+    if not plain or not (isinstance(weight, QuantisedWeight) or _is_dense(weight)):
+        raise UnknownWeights(f"its linear layers are {type(module).__module__}.{type(module).__name__}")
+    return weight
+
+
+def _is_dense(weight: Any) -> bool:
+    return type(weight) is nn.Parameter and weight.dtype in (torch.bfloat16, torch.float16, torch.float32)
+
+
+def _joined_bias(biases: Sequence[Tensor | None], weights: Sequence[Any]) -> Tensor | None:
+    if all(bias is None for bias in biases):
+        return None
+    parts = [
+        torch.zeros(weight.shape[0], dtype=weight.dtype, device=weight.device) if bias is None else bias
+        for bias, weight in zip(biases, weights, strict=True)
+    ]
+    return _join(parts)
+
+
+def _join(parts: Sequence[Tensor], arrange: Callable[[Tensor], Tensor] = Tensor.contiguous) -> Tensor:
+    first, sizes = parts[0].detach(), [len(part) for part in parts]
+    if arrange is Tensor.contiguous and _adjacent(parts):
+        return first.as_strided((sum(sizes), *first.shape[1:]), first.stride())
+    # A tensor's new memory must be of the same kind, or it fails outside inference mode.
+    with torch.inference_mode(first.is_inference()), torch.no_grad():
+        joined = arrange(torch.cat(list(parts)))
+        for part, view in zip(parts, joined.split(sizes), strict=True):
+            part.data = view
+    return joined
+
+
+def _adjacent(parts: Sequence[Tensor]) -> bool:
+    storage, address = parts[0].untyped_storage().data_ptr(), parts[0].data_ptr()
+    for part in parts:
+        if not part.is_contiguous() or (part.untyped_storage().data_ptr(), part.data_ptr()) != (storage, address):
+            return False
+        address += part.nbytes
+    return True

@@ -1,0 +1,83 @@
+"""Which of a model's weights are quantised, to how many bits, and how they are put in place."""
+
+import re
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...kernels.formats import torch_matmuls
+from ...kernels.dispatch import Kernels
+from ...kernels.formats.matrix import TILE_ROWS
+from ...kernels.formats.packing import pack
+from .weights import HostTable, QuantisedExperts, QuantisedWeight
+
+BITS = {"int8": 8, "int4": 4}
+PER_LAYER_TABLE = "embed_tokens_per_layer.weight"
+
+# Small, and an error in them switches experts or compounds in a recurrent state.
+_KEPT_DENSE = re.compile(r"(^|\.)(router|gate|shared_expert_gate|in_proj_[ab]|per_layer_\w+)(\.|$)")
+# About a seventh of a layer's weights, and on SmolLM2 over a third of the error that four bits would cause.
+_KEPT_IN_EIGHT_BITS = ("q_proj", "k_proj", "v_proj")
+
+
+def bits_by_weight(model: Any, precision: str) -> dict[str, int]:
+    """The language model's weights that `precision` quantises, by name. Towers stay dense."""
+    if precision not in BITS:
+        return {}
+    language = set(model.get_decoder().modules())
+    # Four bits in the head cost more quality than anywhere else, and it is often tied to the embeddings.
+    vocabulary = {model.get_input_embeddings(), model.get_output_embeddings()}
+    bits = {}
+    for name, module in model.named_modules():
+        if module in vocabulary or f"{name}.weight".endswith(PER_LAYER_TABLE):
+            if isinstance(module, nn.Linear | nn.Embedding):
+                bits[f"{name}.weight"] = 8
+        elif module in language and not _KEPT_DENSE.search(name):
+            if type(module) is nn.Linear:
+                bits[f"{name}.weight"] = 8 if name.endswith(_KEPT_IN_EIGHT_BITS) else BITS[precision]
+            elif has_plain_experts(module):
+                bits[f"{name}.gate_up_proj"] = bits[f"{name}.down_proj"] = BITS[precision]
+    return bits
+
+
+def has_plain_experts(module: Any) -> bool:
+    """Whether this is two stacks of (outputs, inputs) matrices that compute down(activation(gate) * up)."""
+    gate = getattr(type(module), "_apply_gate", None)
+    return (
+        getattr(gate, "__name__", "") == "_default_apply_gate"
+        and all(hasattr(module, name) for name in ("gate_up_proj", "down_proj", "act_fn"))
+        and not (module.has_bias or module.is_transposed or getattr(module, "has_post_expert_norm", False))
+        and module.is_concatenated
+    )
+
+
+def quantise(weight: Tensor, bits: int, kernels: Kernels, *, on_host: bool = False) -> QuantisedWeight:
+    matrix = pack(weight, bits, torch.device("cpu") if on_host else kernels.device)
+    suits_torch = bits == 4 and weight.dtype == torch.bfloat16 and weight.ndim == 2 and len(weight) % TILE_ROWS == 0
+    if suits_torch and kernels.missing is not None and torch_matmuls.works(kernels.device, 4):
+        matrix = torch_matmuls.tile(matrix)
+    return QuantisedWeight(matrix, weight.dtype, kernels)
+
+
+def install(model: nn.Module, name: str, weight: QuantisedWeight | HostTable) -> None:
+    path, _, attribute = name.rpartition(".")
+    module: Any = model.get_submodule(path)
+    delattr(module, attribute)
+    setattr(module, attribute, weight)
+    stacks = [getattr(module, stack, None) for stack in ("gate_up_proj", "down_proj")]
+    if attribute != "weight" and all(isinstance(stack, QuantisedWeight) for stack in stacks):
+        module.forward = QuantisedExperts(module.gate_up_proj, module.down_proj, module.act_fn)
+
+
+@torch.no_grad()
+def quantise_model(model: nn.Module, precision: str, kernels: Kernels) -> None:
+    """Quantise a model that is already in memory, to the format that the loader makes."""
+    bits = bits_by_weight(model, precision)
+    tied: dict[int, list[str]] = {}
+    for name in bits:
+        tied.setdefault(id(model.get_parameter(name)), []).append(name)
+    for names in tied.values():
+        weight = quantise(model.get_parameter(names[0]), bits[names[0]], kernels)
+        for name in names:
+            install(model, name, weight)

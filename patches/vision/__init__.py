@@ -1,0 +1,1 @@
+"""Faster forwards for the vision encoders."""

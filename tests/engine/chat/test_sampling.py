@@ -1,0 +1,95 @@
+from collections import Counter
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from transformers import generation
+
+from fovea_vlm import Request
+from fovea_vlm.engine.decoder.sampler import Sampler, Sampling
+from fovea_vlm.engine.chat.sampling import sampling_for
+from fovea_vlm.journal import Journal
+from fovea_vlm.kernels.dispatch import Kernels
+
+LOGITS = torch.randn(1, 200, generator=torch.Generator().manual_seed(0)) * 2
+
+
+def first_token(sampling, logits=LOGITS, position=0, allowed=None, prompt=None):
+    sampler = Sampler(Kernels(torch.device("cpu")), 1, logits.shape[1])
+    sampler.configure(0, sampling, prompt)
+    sampler.draw(logits, {0: (position, allowed)})
+    return sampler.fetch()[0]
+
+
+@pytest.mark.parametrize("sampling", [Sampling(0.7, 20, 0.8), Sampling(1.3, 0, 0.9, 0.1, 1.5), Sampling(1, 5)])
+def test_tokens_follow_transformers_distribution(sampling):
+    prompt = LOGITS.topk(4).indices
+    warp = generation.LogitsProcessorList(
+        [
+            generation.RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty)),
+            generation.TemperatureLogitsWarper(float(sampling.temperature)),
+            generation.TopKLogitsWarper(sampling.top_k or 200),
+            generation.TopPLogitsWarper(sampling.top_p),
+            generation.MinPLogitsWarper(sampling.min_p),
+        ]
+    )
+    expected = warp(prompt, LOGITS.clone()).softmax(-1)[0]
+    drawn = Counter(first_token(sampling, position=position, prompt=prompt[0]) for position in range(2000))
+    assert set(drawn) == set(expected.nonzero().flatten().tolist())
+    assert sum(abs(drawn[token] / 2000 - chance) for token, chance in enumerate(expected.tolist())) < 0.12
+
+
+def test_greedy_takes_the_lower_of_equal_tokens():
+    assert first_token(Sampling(), torch.tensor([[-3.0, -1, -2, -1]])) == 1
+
+
+def test_only_allowed_tokens_are_drawn():
+    allowed = np.zeros(7, np.int32)
+    allowed[0], allowed[3] = -(2**31), 1
+    assert {first_token(Sampling(9, 50), position=turn, allowed=allowed) for turn in range(60)} == {31, 96}
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_logits_that_are_not_finite_give_no_token(bad):
+    assert first_token(Sampling(), LOGITS.index_fill(1, torch.tensor([7]), bad)) is None
+
+
+def chosen(request, maker, model_type="qwen3_vl", thinks=False, journal=None):
+    model = SimpleNamespace(generation_config=maker, config=SimpleNamespace(model_type=model_type))
+    return sampling_for(request, thinks, model, journal or Journal())
+
+
+def test_qwen3_5_without_settings_follows_its_guide_and_says_so():
+    journal = Journal()
+    assert chosen(Request(seed=2), generation.GenerationConfig(), "qwen3_5", True, journal) == Sampling(
+        0.6, 20, 0.95, seed=2
+    )
+    assert "Qwen's guide" in journal.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "temperature", "thinks", "expected"),
+    [
+        ("qwen3", 0.6, False, Sampling(0.7, 20, 0.8)),
+        ("qwen3_5_moe", 1.0, False, Sampling(0.7, 20, 0.8)),
+        ("qwen3_5_moe", 1.0, True, Sampling(1.0, 20, 0.95)),
+        ("qwen3", 0.4, False, Sampling(0.4, 20, 0.95)),  # a fine-tune's own
+        ("gemma4", 1.0, False, Sampling(1.0, 20, 0.95)),
+    ],
+)
+def test_qwens_thinking_settings_are_not_used_without_thinking(model_type, temperature, thinks, expected):
+    journal = Journal()
+    maker = generation.GenerationConfig(do_sample=True, temperature=temperature, top_k=20, top_p=0.95)
+    assert chosen(Request(), maker, model_type, thinks, journal) == expected
+    assert bool(journal.notes) == (expected.top_p == 0.8)
+
+
+def test_the_three_choices():
+    maker = SimpleNamespace(do_sample=True, temperature=0.6, top_k=None, top_p=0.95, repetition_penalty=1.05)
+    assert chosen(Request(seed=4), maker) == Sampling(0.6, 50, 0.95, 0, 1.05, 4)
+    assert chosen(Request(sampling="greedy"), maker) == Sampling()
+    assert chosen(Request(sampling="custom", top_k=0), maker) == Sampling(0.7, 0, 0.9)
+    assert chosen(Request(sampling="custom", temperature=0), maker) == Sampling()
+    maker.do_sample = None
+    assert chosen(Request(), maker) == Sampling(repetition_penalty=1.05)

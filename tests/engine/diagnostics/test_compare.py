@@ -1,0 +1,63 @@
+import json
+
+import pytest
+import torch
+
+from fovea_vlm.engine.diagnostics.chart import bar_chart
+from fovea_vlm.engine.diagnostics.compare import compare_backends
+from fovea_vlm.engine.vlm import load
+from fovea_vlm.errors import FoveaError
+from fovea_vlm.patches.attention.eager import Eager
+from fovea_vlm.patches.attention.names import CHOICES
+from workbench.checkpoints import tiny_checkpoint
+from workbench.parity import noise
+
+PICTURE = noise(96, 64)
+BEST = (0x1F, 0x6F, 0xD0)
+
+
+@pytest.fixture(scope="module")
+def vlm():
+    return load(tiny_checkpoint("qwen3_vl"), device="cpu", precision="fp32")
+
+
+def test_every_backend_is_measured_or_says_why_not(vlm):
+    watched = []
+    report = json.loads(json.dumps(compare_backends(vlm, PICTURE, lambda number, _: watched.append(number))))
+    results = report["backends"]
+    assert tuple(results) == CHOICES and report["reference"] == "eager"
+    assert [CHOICES[number] for number in dict.fromkeys(watched)] == ["auto", "sdpa", "eager"]
+    for name in ("sdpa", "eager"):
+        assert results[name]["attention"]["vision"] == {name: 2}  # so no cached features stood in for the tower
+        assert results[name]["vision_ms"] > 0 and results[name]["prefill_ms"] > 0
+    assert results["eager"]["error"] == 0 < results["sdpa"]["error"] < 1e-4
+    assert "Triton" in results["sage"]["not_run"]
+    assert bar_chart(report).mode == "RGB"
+
+
+def test_a_reference_that_does_not_fit_gives_way_to_sdpa(vlm, monkeypatch):
+    run = Eager.run
+
+    def too_big(self, call, operands):
+        if call.phase == "vision":
+            raise torch.OutOfMemoryError
+        return run(self, call, operands)
+
+    monkeypatch.setattr(Eager, "run", too_big)
+    report = compare_backends(vlm, PICTURE)
+    assert report["reference"] == "sdpa" and "memory" in report["backends"]["eager"]["not_run"]
+
+
+def test_a_model_that_cannot_see_is_an_error():
+    with pytest.raises(FoveaError, match="picture"):
+        compare_backends(load(tiny_checkpoint("qwen3"), device="cpu"), PICTURE)
+
+
+def test_the_charts_bars_are_in_proportion_and_mark_the_best():
+    def best_bar(ours):
+        backends = {"sdpa": {"vision_ms": 100.0}, "rdna4_h72": {"vision_ms": ours}, "sage": {"not_run": "why\n" * 999}}
+        facts = dict(model="模型 " * 99, precision="bf16", picture=[8, 8], reference="eager", card={"name": "Card"})
+        chart = bar_chart(facts | {"backends": backends})
+        return next(count for count, colour in chart.getcolors(2**16) if colour == BEST)
+
+    assert best_bar(50.0) / best_bar(25.0) == pytest.approx(2, rel=0.05)

@@ -1,0 +1,102 @@
+"""What `auto` chooses for released models on cards of each size, from config.json alone."""
+
+import json
+
+import pytest
+import torch
+
+from fovea_vlm.engine.loading import precision
+from fovea_vlm.engine.loading.devices import resolve_device
+from fovea_vlm.engine.loading.precision import plan
+from fovea_vlm.errors import FoveaError
+from fovea_vlm.kernels.profiles.gpu import Gpu
+from fovea_vlm.patches.quantised.weights import HostTable
+from workbench.checkpoints.architectures import RELEASES
+
+GPU = torch.device("cuda", 0)
+
+
+@pytest.fixture
+def planned(tmp_path, monkeypatch):
+    def make(release, gib, asked="auto", arch="sm_86", **config):
+        card = Gpu("nvidia", arch, "the card") if arch else Gpu("cpu", "", "CPU")
+        monkeypatch.setattr(precision, "describe", lambda _: card)
+        (tmp_path / "config.json").write_text(json.dumps(RELEASES[release] | config))
+        return plan(tmp_path, asked, GPU if arch else torch.device("cpu"), int(gib * 2**30))
+
+    return make
+
+
+# ComfyUI keeps up to 0.7 GiB of a card for itself.
+@pytest.mark.parametrize(("gib", "expected"), [(23.3, "bf16"), (11.3, "int8"), (7.3, "int4")])
+def test_auto_takes_the_best_that_fits_and_says_so(planned, gib, expected):
+    chosen = planned("Qwen3-VL-8B", gib)
+    assert chosen.precision == expected
+    assert any(f"auto chose {expected}" in note for note in chosen.notes) == (expected != "bf16")
+
+
+@pytest.mark.parametrize(("gib", "expected"), [(32, "fp32"), (12, "bf16")])
+def test_the_cpu_gets_fp32_when_it_fits(planned, gib, expected):
+    assert planned("Qwen3-VL-4B", gib, arch="").precision == expected
+
+
+def test_a_refusal_names_a_precision_or_a_model_that_fits(planned):
+    with pytest.raises(FoveaError, match=r"needs 17\.\d GiB in bf16.*Set precision to int8"):
+        planned("Qwen3-VL-8B", 11.3, "bf16")
+    for name, gib in precision.SMALLER_MODELS.items():
+        with pytest.raises(FoveaError, match=f"{name}-Instruct fits"):
+            planned("Qwen3-VL-30B-A3B", gib)
+        assert planned(name, gib).precision == "int4"
+
+
+def test_a_card_without_bf16_gets_a_safe_type(planned):
+    assert planned("Qwen3-VL-4B", 15, arch="sm_75").dtype == torch.float16
+    gemma = planned("gemma-3-4b", 15, arch="sm_75")
+    assert (gemma.precision, gemma.dtype) == ("int8", torch.float32)
+    with pytest.raises(FoveaError, match="no bf16"):
+        planned("Qwen3-VL-4B", 15, "bf16", arch="sm_75")
+
+
+def test_gemma_in_fp16_is_refused(planned):
+    with pytest.raises(FoveaError, match="overflow in fp16"):
+        planned("gemma-4-E4B", 80, "fp16")
+
+
+def test_per_layer_embeddings_leave_the_card_before_precision_drops(planned):
+    roomy, short = planned("gemma-4-E4B", 23.3), planned("gemma-4-E4B", 11.3)
+    assert (len(roomy.host_tables), len(short.host_tables), short.precision) == (0, 1, "bf16")
+    assert roomy.nbytes - short.nbytes == 262144 * 42 * 256 * 2
+
+
+def test_untied_embeddings_leave_the_card_as_the_last_resort(planned):
+    assert not planned("Qwen3-VL-8B", 7.3).host_tables
+    assert planned("Qwen3-VL-8B", 6.75).host_tables == {"model.language_model.embed_tokens.weight"}
+    with pytest.raises(FoveaError, match="smaller model"):
+        planned("Qwen3-VL-4B", 4)  # its table is also its head
+
+
+def test_a_table_on_the_host_serves_its_module_and_does_not_move():
+    module, tokens = torch.nn.Embedding(5, 3), torch.tensor([[4, 0, 4]])
+    expected, table = module(tokens), module.weight.detach()
+    del module.weight
+    module.weight = HostTable(table)
+    assert torch.equal(module.to("meta")(tokens), expected)
+
+
+def test_an_fp8_checkpoint_keeps_its_size(planned):
+    settings = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    assert planned("Qwen3-VL-8B", 80, quantization_config=settings).precision == "int8"
+
+
+def test_an_unknown_precision_is_refused(planned):
+    with pytest.raises(FoveaError, match="auto, bf16, fp16, fp32, int8, int4"):
+        planned("Qwen3-VL-4B", 80, "nf4")
+
+
+def test_devices(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
+    assert [str(resolve_device(name)) for name in ("auto", "gpu:0", "cpu")] == ["cuda:1", "cuda:0", "cpu"]
+    for name in ("gpu:2", "gpu:-1", "cuda", ""):
+        with pytest.raises(FoveaError, match="auto, cpu, gpu:0, gpu:1"):
+            resolve_device(name)

@@ -1,0 +1,169 @@
+import struct
+import sys
+import zlib
+from io import BytesIO
+
+import numpy as np
+import pytest
+from PIL import Image, ImageCms, ImageFile, ImageOps
+from skimage import data
+
+from fovea_vlm.engine.media.images import as_rgb
+from fovea_vlm.errors import FoveaError
+
+
+@pytest.fixture(scope="module")
+def cat():
+    return Image.fromarray(data.chelsea())
+
+
+def distance(one, other):
+    assert (one.mode, one.size) == ("RGB", other.size)
+    return np.abs(np.asarray(one, float) - np.asarray(other.convert("RGB"), float)).mean()
+
+
+def saved(picture, path, **options):
+    picture.save(path, **options)
+    return path
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "avif", "tif", "bmp", "gif", "jp2", "tga", "ppm"])
+def test_formats(cat, tmp_path, suffix):
+    assert distance(as_rgb(saved(cat, tmp_path / f"кошка é 猫.{suffix}")), cat) < 5
+
+
+def test_the_content_decides_the_format_not_the_name(cat, tmp_path):
+    assert distance(as_rgb(str(saved(cat, tmp_path / "download.jpg", format="WEBP"))), cat) < 5
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp", "tif", "avif"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_orientation_is_applied_once(cat, tmp_path, suffix, orientation):
+    small = cat.resize((90, 60))
+    small.getexif()[0x0112] = orientation
+    upright = ImageOps.exif_transpose(small)
+    path = saved(small, tmp_path / f"phone.{suffix}", exif=small.getexif())
+    assert distance(as_rgb(path), upright) < 6
+    assert distance(as_rgb(as_rgb(path)), upright) < 6
+    with Image.open(path) as opened:
+        assert distance(as_rgb(opened), upright) < 6
+        assert distance(as_rgb(opened), upright) < 6
+
+
+def test_broken_exif_and_profile_are_passed_over(cat, tmp_path):
+    path = saved(cat, tmp_path / "a.jpg", exif=b"Exif\0\0nonsense", icc_profile=b"nonsense")
+    assert distance(as_rgb(path), cat) < 5
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P", "RGB", "L"])
+def test_transparency_shows_white(tmp_path, mode):
+    picture = Image.new(mode, (2, 1))
+    options = {}
+    if mode.endswith("A"):
+        picture.putpixel((1, 0), (*[0] * (len(mode) - 1), 255))
+    else:
+        picture.putpixel((0, 0), (9, 9, 9) if mode == "RGB" else 1)
+        options = {"transparency": picture.getpixel((0, 0))}
+    if mode == "P":
+        picture.putpalette([0, 0, 0, 9, 9, 9])
+    shown = as_rgb(saved(picture, tmp_path / "logo.png", **options))
+    assert np.asarray(shown).tolist() == [[[255] * 3, [0] * 3]]
+
+
+@pytest.mark.parametrize(("mode", "suffix"), [("CMYK", "jpg"), ("CMYK", "tif"), ("L", "jpg"), ("1", "tif")])
+def test_print_and_scan_modes(cat, tmp_path, mode, suffix):
+    picture = cat.convert(mode)
+    assert distance(as_rgb(saved(picture, tmp_path / f"scan.{suffix}")), picture) < 5
+
+
+def test_lab_is_not_taken_for_transparent(cat, tmp_path):
+    assert distance(as_rgb(saved(cat.convert("LAB"), tmp_path / "scan.tif")), cat) < 3
+
+
+@pytest.mark.parametrize(("kind", "white", "suffix"), [("<u2", 65535, "png"), (">u2", 65535, "tif"), ("f4", 1, "tif")])
+def test_deep_greys_keep_their_tones(tmp_path, kind, white, suffix):
+    deep = Image.fromarray((data.camera() / 255 * white).astype(kind))
+    assert distance(as_rgb(saved(deep, tmp_path / f"scan.{suffix}")), Image.fromarray(data.camera())) < 0.1
+
+
+def test_a_colour_profile_is_applied_once(tmp_path):
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    swapped = srgb.replace(b"rXYZ", b"----").replace(b"bXYZ", b"rXYZ").replace(b"----", b"bXYZ")
+    swapped = swapped.replace("sRGB".encode("utf-16-be"), "sBGR".encode("utf-16-be"))
+    shown = as_rgb(saved(Image.new("RGB", (4, 4), (255, 0, 0)), tmp_path / "wide.png", icc_profile=swapped))
+    assert distance(shown, Image.new("RGB", (4, 4), (0, 0, 255))) < 2
+    assert as_rgb(shown) is shown
+
+
+@pytest.mark.parametrize("suffix", ["gif", "webp", "png"])
+def test_an_animation_gives_its_first_frame(tmp_path, suffix):
+    red, blue = (Image.new("RGB", (16, 16), colour) for colour in ("red", "blue"))
+    assert distance(as_rgb(saved(red, tmp_path / f"a.{suffix}", save_all=True, append_images=[blue])), red) < 3
+
+
+@pytest.mark.parametrize("lenient", [False, True])
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp"])
+def test_half_a_file_is_refused_even_where_another_pack_made_pillow_lenient(
+    cat, tmp_path, monkeypatch, suffix, lenient
+):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", lenient)
+    path = saved(cat, tmp_path / f"half.{suffix}")
+    assert distance(as_rgb(path), cat) < 5
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    with pytest.raises(FoveaError, match=f"half.{suffix} cannot be read"):
+        as_rgb(path)
+
+
+@pytest.mark.parametrize("ending", [b"", b"\xff\xd9 a motion photo's video \xff\xda"])
+def test_a_whole_jpeg_with_an_odd_ending_is_read(cat, tmp_path, ending):
+    path = saved(cat, tmp_path / "a.jpg")
+    path.write_bytes(path.read_bytes()[:-2] + ending)
+    assert distance(as_rgb(path), cat) < 5
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "damaged"),
+        (b"<html>404</html>", "damaged"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "format that Pillow does not know"),
+        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "pip install pillow-heif"),
+    ],
+)
+def test_unreadable_files_are_named(tmp_path, monkeypatch, content, message):
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    (tmp_path / "bad.jpg").write_bytes(content)
+    with pytest.raises(FoveaError, match=f"bad.jpg.*{message}"):
+        as_rgb(tmp_path / "bad.jpg")
+
+
+def test_what_is_no_picture(tmp_path):
+    with pytest.raises(FoveaError, match="no file"):
+        as_rgb(tmp_path / "gone.png")
+    with pytest.raises(FoveaError, match="not ndarray"):
+        as_rgb(np.zeros((4, 4, 3)))
+    with pytest.raises(FoveaError, match="no pixels"):
+        as_rgb(Image.new("RGB", (0, 4)))
+
+
+def test_the_pixel_limit_is_read_from_the_header(tmp_path):
+    jpeg, png = BytesIO(), BytesIO()
+    Image.new("L", (17, 19)).save(jpeg, "JPEG")
+    Image.new("L", (17, 19)).save(png, "PNG")
+    header = b"IHDR" + struct.pack(">II", 20000, 20000) + png.getvalue()[24:29]
+    for content in (
+        jpeg.getvalue().replace(struct.pack(">HH", 19, 17), struct.pack(">HH", 20000, 20000)),
+        png.getvalue()[:12] + header + struct.pack(">I", zlib.crc32(header)) + png.getvalue()[33:],
+    ):
+        (tmp_path / "vast").write_bytes(content)
+        with pytest.raises(FoveaError, match=r"too large.*limit"):
+            as_rgb(tmp_path / "vast")
+
+
+def test_a_200_megapixel_photo_is_decoded_small(tmp_path):
+    path = saved(Image.new("L", (16320, 12240), 200), tmp_path / "phone.jpg")
+    assert distance(as_rgb(path, enough_pixels=2**20), Image.new("L", (2040, 1530), 200)) < 1
+
+
+def test_a_jpeg_near_the_budget_is_decoded_whole(cat, tmp_path):
+    assert as_rgb(saved(cat, tmp_path / "a.jpg"), enough_pixels=cat.width * cat.height // 4).size == cat.size

@@ -1,0 +1,105 @@
+"""The guard passes right decoders and catches wrong ones, in bf16."""
+
+import gc
+from dataclasses import replace
+
+import pytest
+import torch
+
+from fovea_vlm import Request, load
+from fovea_vlm.engine.runtime import parity as guard
+from fovea_vlm.engine.decoder.mixers import Attention
+from fovea_vlm.engine.families import qwen
+from fovea_vlm.engine.families.reader import Reader
+from fovea_vlm.engine.loading.weights import tokenizer_of
+from workbench.checkpoints import FAMILIES, smollm_in_qwen, tiny_checkpoint
+
+
+def report_of(model, precision="bf16", change=lambda vlm: None):
+    gc.collect()  # a verdict is kept with the weights
+    vlm = load(model, precision=precision, device="cpu")
+    vlm.weights.resident.clear()
+    change(vlm)
+    run = vlm.run([Request("Hello", max_tokens=2)])
+    return run.report(list(run.in_order()))
+
+
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "paligemma2"])
+def test_right_decoders_pass(family):
+    assert (report := report_of(tiny_checkpoint(family)))["decoder"] == "fast", report["notes"]
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("precision", ["bf16", "int8", pytest.param("int4", marks=pytest.mark.full)])
+def test_trained_weights_pass(precision):
+    assert (report := report_of(smollm_in_qwen(), precision))["decoder"] == "fast", report["notes"]
+
+
+def wrong_scale(monkeypatch):
+    call = Attention.__call__
+    monkeypatch.setattr(Attention, "__call__", lambda self, step: call(replace(self, scale=self.scale * 1.2), step))
+
+
+def wrong_activation(monkeypatch):
+    monkeypatch.setattr(Reader, "activation", "gelu_tanh")
+
+
+def wrong_norm(monkeypatch):
+    monkeypatch.setattr(qwen, "NORM_STYLE", "one_plus")
+
+
+def wrong_position(monkeypatch):
+    table = Reader.rope_table
+    monkeypatch.setattr(Reader, "rope_table", lambda *arguments: tuple(each.roll(1, 0) for each in table(*arguments)))
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("plant", [wrong_scale, wrong_activation, wrong_norm, wrong_position])
+def test_a_wrong_formula_sends_trained_weights_to_the_stock_decoder(monkeypatch, plant):
+    plant(monkeypatch)
+    report = report_of(smollm_in_qwen())
+    assert report["decoder"] == "stock"
+    assert any("differs from transformers'" in note for note in report["notes"])
+
+
+def test_a_decoder_that_raises_is_declined(monkeypatch):
+    monkeypatch.setattr(Attention, "remember", lambda *_: [][0])
+    report = report_of(tiny_checkpoint("qwen2"))
+    assert report["decoder"] == "stock"
+    assert any("IndexError" in note for note in report["notes"])
+
+
+def test_a_weight_that_the_decoder_would_ignore():
+    def add_weight(vlm):
+        vlm.weights.model.get_decoder().layers[1].mlp.register_buffer("boost", torch.ones(1))
+
+    report = report_of(tiny_checkpoint("qwen3"), change=add_weight)
+    assert report["decoder"] == "stock"
+    assert any("layers.1.mlp.boost" in note for note in report["notes"])
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    "name", ["SmolLM2", pytest.param("HuggingFaceTB/SmolVLM-256M-Instruct", marks=pytest.mark.full)]
+)
+@torch.inference_mode()
+def test_the_tolerance_is_a_few_times_stocks_own_bf16_error(name):
+    name = smollm_in_qwen() if name == "SmolLM2" else name
+    vlm = load(name, precision="bf16", device="cpu")
+    tokenizer = tokenizer_of(vlm.weights.processor)
+    ids = torch.tensor(
+        [tokenizer.encode("The tide went out slowly and left the boats lying on the mud of the harbour")]
+    )
+    rough, _ = guard.stock_streams(vlm.weights.model, ids)
+    exact_model, exact = load(name, precision="fp32", device="cpu").weights.model, []
+    hooks = []
+    for index, layer in enumerate(exact_model.get_decoder().layers):
+        hooks.append(layer.register_forward_pre_hook(lambda _, __, index=index: (rough[index][None].float(),)))
+        hooks.append(layer.register_forward_hook(lambda _, __, out: exact.append(out[0])))
+    exact_model(input_ids=ids)
+    for hook in hooks:
+        hook.remove()
+    exact = torch.stack(exact)
+    own_error = ((rough[1:] - exact).norm(dim=-1) / (exact - rough[:-1]).norm(dim=-1))[:, -4:].amin(dim=1).max()
+    print(f"stock bf16 against fp32, worst layer: {own_error:.2%}")
+    assert own_error < guard.TOLERANCE[torch.bfloat16] < 5 * own_error
