@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .cli_flags import CUSTOM_SAMPLING, parser
-from .engine.tasks.dataset_files import VIDEOS, about_file, survey
 from .engine.chat.presets import prompt_for
 from .engine.request import Clip, Request
+from .engine.tasks.dataset_files import VIDEOS, about_file, survey
 from .errors import FoveaError
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         _say(str(error))
         return 1
     except ModuleNotFoundError as error:
-        _say(f"{error}. Install PyTorch and torchvision for your card, and Fovea's requirements.txt.")
+        _say(f"{error}. Install PyTorch and torchvision for your GPU, and Fovea's requirements.txt.")
         return 1
     except KeyboardInterrupt:
         _say("Stopped.")
@@ -61,7 +61,7 @@ def _describe(flags: argparse.Namespace) -> int:
                     _say(f"{name}{reply}")
                     continue
                 if reply.finish_reason == "length":
-                    _say(f"{name}The answer was cut. Raise --max-tokens.")
+                    _say(f"{name}The answer was truncated. Raise --max-tokens.")
                 print(f"{name}{reply.text}", flush=True)
         replies = [reply for _, reply in sorted(outcomes.items()) if not isinstance(reply, FoveaError)]
         _conclude(run.report(replies), flags)
@@ -74,12 +74,12 @@ def _requests(flags: argparse.Namespace) -> list[Request]:
         raise FoveaError(f"There is no file {missing[0]}. Check the path; for a folder, use `fovea caption`.")
     if not files:
         if not flags.prompt.strip():
-            raise FoveaError("Name a picture or a video, or ask about text alone with --prompt.")
+            raise FoveaError("Name an image or a video, or ask about text alone with --prompt.")
         return [question]
     if flags.batch_mode == "each":
         return [about_file(question, file) for file in files]
     if any(file.suffix.lower() in VIDEOS for file in files):
-        raise FoveaError(f"--batch-mode {flags.batch_mode} takes pictures only. Leave it out for video files.")
+        raise FoveaError(f"--batch-mode {flags.batch_mode} takes images only. Leave it out for video files.")
     if flags.batch_mode == "together":
         return [replace(question, images=files)]
     if not flags.fps > 0:
@@ -107,7 +107,7 @@ def _caption(flags: argparse.Namespace) -> int:
         _say(f"{failure['file']}: {failure['reason']}")
     _conclude(report, flags)
     print(
-        f"{report['written']} written ({len(report['cut'])} cut), "
+        f"{report['written']} written ({len(report['cut'])} truncated), "
         f"{report['skipped']} skipped, {len(report['failed'])} failed"
     )
     return int(bool(report["failed"]))
@@ -141,8 +141,8 @@ def _question(flags: argparse.Namespace) -> Request:
 
 
 def _load(flags: argparse.Namespace) -> Vlm:
-    from .engine.loading.devices import resolve_device
     from .engine.hub.resolve import resolve
+    from .engine.loading.devices import resolve_device
     from .engine.loading.precision import plan
     from .engine.vlm import load
 

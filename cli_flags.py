@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from .engine.chat.presets import presets
 from .engine.hub.catalogue import DEFAULT_MODEL
 from .engine.loading.precision_names import PRECISIONS
-from .engine.chat.presets import presets
 from .engine.request import Request
 from .patches.attention.names import CHOICES
 
@@ -20,12 +20,12 @@ def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(prog="fovea", description="Fast captions and answers from vision-language models.")
     commands = top.add_subparsers(dest="command", required=True)
 
-    describe = commands.add_parser("describe", help="print an answer about each picture or video")
+    describe = commands.add_parser("describe", help="print an answer about each image or video")
     describe.add_argument("files", nargs="*", action=_Files, metavar="FILE", help="none asks about text alone")
     _choice(describe, "batch_mode", ("each", "together", "video"), "one answer each, one for all, or as a clip")
     _flag(describe, "fps", 24.0, "the frame rate under --batch-mode video")
 
-    caption = commands.add_parser("caption", help="write name.txt beside each picture and video in a folder")
+    caption = commands.add_parser("caption", help="write name.txt beside each image and video in a folder")
     caption.add_argument("folder", type=_path, metavar="FOLDER")
     _flag(caption, "prefix", "", "put before every caption, such as a trigger word")
     _flag(caption, "suffix", "", "put after every caption")
@@ -47,7 +47,7 @@ def _add_model_flags(group: argparse._ActionsContainer) -> None:
     _flag(group, "model", DEFAULT_MODEL, "a folder, or a hub id, which is downloaded once")
     _choice(group, "attention", CHOICES, "the attention backend")
     _choice(group, "precision", PRECISIONS, "of the weights")
-    _choice(group, "vision_attention", ("same", *CHOICES), "another backend for the vision tower")
+    _choice(group, "vision_attention", ("same", *CHOICES), "another backend for the vision encoder")
     _choice(group, "decoder", ("auto", "stock"), "stock is transformers' generate")
     _flag(group, "device", "auto", "auto, cpu or gpu:N")
     group.add_argument("--strict", action="store_true", help="stop where the chosen attention cannot run")
@@ -63,7 +63,7 @@ def _add_question_flags(group: argparse._ActionsContainer) -> None:
         "system_prompt": "standing instructions",
         "max_tokens": "the longest answer, reasoning included",
         "seed": "change it for another answer",
-        "max_megapixels": "larger pictures are shrunk to this",
+        "max_megapixels": "larger images are shrunk to this",
         "max_frames": "a longer video is sampled evenly to this",
         "thinking_budget": "the most tokens of reasoning; 0 sets none",
         "json_schema": "a JSON Schema for the answer, or a .json file that holds one",

@@ -10,29 +10,29 @@ from typing import Any
 
 import psutil
 import torch
-from rivals import at_its_best, stock
+from rivals import at_its_best, transformers_generate
 from subject import CAPTION, build, check
 
 from fovea_vlm.engine.tasks.dataset import caption_folder
 from fovea_vlm.engine.vlm import Vlm
 from workbench.parity import noise
 
-PICTURES, TOKENS = 128, 128
-_STOCK_BATCH = 32
+IMAGES, TOKENS = 128, 128
+_RIVAL_BATCH = 32
 _FEW = 64  # one full batch, which ten times as many are held against
 
 
-def write_pictures(folder: Path, count: int) -> list[Path]:
+def write_images(folder: Path, count: int) -> list[Path]:
     paths = [folder / f"{number:04}.jpg" for number in range(count)]
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda seed: noise(1024, 1024, seed).save(paths[seed], quality=92), range(count)))
     return paths
 
 
-def caption_pictures(vlm: Vlm, count: int, tokens: int = TOKENS) -> dict[str, Any]:
+def caption_images(vlm: Vlm, count: int, tokens: int = TOKENS) -> dict[str, Any]:
     process, host_bytes = psutil.Process(), []
     with TemporaryDirectory() as folder:
-        write_pictures(Path(folder), count)
+        write_images(Path(folder), count)
         torch.cuda.reset_peak_memory_stats()
         started = perf_counter()
         report = caption_folder(
@@ -43,10 +43,10 @@ def caption_pictures(vlm: Vlm, count: int, tokens: int = TOKENS) -> dict[str, An
         )
         seconds = perf_counter() - started
     if (report["written"], len(report["cut"]), report["decoder"], report["graph"]) != (count, count, "fast", True):
-        raise SystemExit(f"Not every picture got its full caption on the fast path: {report}")
+        raise SystemExit(f"Not every image got its full caption on the fast path: {report}")
     return {
         "seconds": seconds,
-        "pictures_per_second": count / seconds,
+        "images_per_second": count / seconds,
         "peak_vram_gib": torch.cuda.max_memory_allocated() / 2**30,
         "peak_host_gib": max(host_bytes) / 2**30,
         "report": {key: report[key] for key in ("batch_size", "seconds", "tokens_per_second", "attention", "kernels")},
@@ -55,22 +55,22 @@ def caption_pictures(vlm: Vlm, count: int, tokens: int = TOKENS) -> dict[str, An
 
 def warm_batch(vlm: Vlm) -> dict[str, Any]:
     error = check(vlm, rows=5)
-    caption_pictures(vlm, 33, tokens=2)  # compiles for every size of batch
-    return {**caption_pictures(vlm, PICTURES), "error": error}
+    caption_images(vlm, 33, tokens=2)  # compiles for every size of batch
+    return {**caption_images(vlm, IMAGES), "error": error}
 
 
 def run() -> dict[str, Any]:
     vlm = build()
-    raw = {"ours": warm_batch(vlm), "few": caption_pictures(vlm, _FEW), "many": caption_pictures(vlm, 10 * _FEW)}
+    raw = {"ours": warm_batch(vlm), "few": caption_images(vlm, _FEW), "many": caption_images(vlm, 10 * _FEW)}
     with TemporaryDirectory() as folder:
-        paths = write_pictures(Path(folder), _STOCK_BATCH)
-        rival = partial(stock, vlm.weights.model, vlm.weights.processor, CAPTION.prompt)
+        paths = write_images(Path(folder), _RIVAL_BATCH)
+        rival = partial(transformers_generate, vlm.weights.model, vlm.weights.processor, CAPTION.prompt)
         raw["one_at_a_time"] = at_its_best(partial(rival, paths[:1]), TOKENS)
         raw["stock_batch"] = at_its_best(partial(rival, paths), TOKENS, trial=8)
-    each = raw["ours"]["seconds"] / PICTURES
+    each = raw["ours"]["seconds"] / IMAGES
     return {
         "batch_vs_one_at_a_time": raw["one_at_a_time"]["seconds"] / each,
-        "batch_vs_stock_batch": raw["stock_batch"]["seconds"] / _STOCK_BATCH / each,
+        "batch_vs_stock_batch": raw["stock_batch"]["seconds"] / _RIVAL_BATCH / each,
         "tenfold": {key: raw["many"][key] / raw["few"][key] for key in ("seconds", "peak_vram_gib", "peak_host_gib")},
         "raw": raw,
     }

@@ -1,4 +1,4 @@
-"""One picture, one caption."""
+"""One image, one caption."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from rivals import at_its_best, stock, with_cudnn
+from rivals import at_its_best, transformers_generate, with_cudnn
 from subject import CAPTION, answer, build, check, decoding, limit, typical
 
 from fovea_vlm.engine.vlm import Vlm
@@ -46,7 +46,7 @@ def run() -> dict[str, Any]:
         )
         raw["warm"] = json.loads(again.stdout.splitlines()[-1])
     raw["error"] = check(vlm)
-    vlm.weights.resident.clear()  # so that the peak counts the guard and the capture too
+    vlm.weights.resident.clear()  # so that the peak counts the parity check and the capture too
     torch.cuda.reset_peak_memory_stats()
     raw["ours"] = decoding(vlm, repeats=3)
     raw["peak_over_weights_gib"] = (torch.cuda.max_memory_allocated() - vlm.weights.nbytes) / 2**30
@@ -54,7 +54,7 @@ def run() -> dict[str, Any]:
     raw["ours_first_token"] = typical(partial(answer, vlm, replace(CAPTION, max_tokens=2)), "first_token", 7)
     raw["limit"] = limit(vlm)
 
-    rival = partial(stock, vlm.weights.model, vlm.weights.processor, CAPTION.prompt, CAPTION.images)
+    rival = partial(transformers_generate, vlm.weights.model, vlm.weights.processor, CAPTION.prompt, CAPTION.images)
     raw["stock"] = at_its_best(rival, CAPTION.max_tokens)
     raw["stock_first_token"] = min(
         (with_cudnn(enabled, partial(typical, partial(rival, 2), "first_token", 7)) for enabled in (False, True)),

@@ -22,12 +22,12 @@ def bars(raw: dict[str, Any]) -> list[tuple[str, float, bool]]:
     return [(name, run["tokens_per_second"], ours) for name, run, ours in paths]
 
 
-def drawing(card: str, rows: list[tuple[str, float, bool]]) -> str:
+def drawing(gpu: str, rows: list[tuple[str, float, bool]]) -> str:
     width, height, most = _NAMES + _BAR + 60, _TOP + _ROW * len(rows) + 10, max(rate for _, rate, _ in rows)
     lines = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" style="font: 14px sans-serif">',
         f'<rect width="{width}" height="{height}" fill="white"/>',
-        f'<text x="12" y="26" font-weight="bold">Qwen3-VL-8B (random weights), tokens a second, {card}</text>',
+        f'<text x="12" y="26" font-weight="bold">Qwen3-VL-8B (random weights), tokens a second, {gpu}</text>',
     ]
     for index, (name, rate, ours) in enumerate(rows):
         top, length, colour = _TOP + _ROW * index, round(_BAR * rate / most), "#1f6fd0" if ours else "#98a2b3"

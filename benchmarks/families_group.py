@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from rivals import at_its_best, stock
+from rivals import at_its_best, transformers_generate
 from subject import CAPTION, build, check, decoding, limit
 
 # Layers, where a model is cut in depth to build quickly.
@@ -21,7 +21,7 @@ _RIVAL_TOKENS = 16  # it is bound by the host, so its rate does not depend on th
 
 def measure(release: str) -> dict[str, Any]:
     vlm = build(release, layers=RELEASES[release])
-    rival = partial(stock, vlm.weights.model, vlm.weights.processor, CAPTION.prompt, CAPTION.images)
+    rival = partial(transformers_generate, vlm.weights.model, vlm.weights.processor, CAPTION.prompt, CAPTION.images)
     return {
         "cut_to_layers": RELEASES[release],
         "error": check(vlm),

@@ -17,13 +17,15 @@ def warm() -> dict[str, Any]:
 
 def compiled(cudnn: str) -> dict[str, Any]:
     """Compiles, says so, and waits for a line before timing, so that two can compile side by side."""
-    from rivals import stock, with_cudnn
+    from rivals import transformers_generate, with_cudnn
     from subject import CAPTION, GPU, MAIN_MODEL
 
     from workbench.checkpoints import full_size
 
     # Given a static cache, `generate` compiles its step with CUDA graphs by itself.
-    rival = partial(stock, *full_size(MAIN_MODEL, GPU), CAPTION.prompt, CAPTION.images, CAPTION.max_tokens)
+    rival = partial(
+        transformers_generate, *full_size(MAIN_MODEL, GPU), CAPTION.prompt, CAPTION.images, CAPTION.max_tokens
+    )
     measure = partial(with_cudnn, cudnn == "on", partial(rival, cache_implementation="static"))
     compiling = measure()["seconds"]
     print("compiled", flush=True)

@@ -17,9 +17,9 @@ from fovea_vlm.kernels.profiles.gpu import describe
 from fovea_vlm.kernels.reference.attention import Mask, attend
 from fovea_vlm.kernels.reference.decode_attention import decode_attention, scratch_for
 from fovea_vlm.kernels.reference.rope import qk_rope
-from fovea_vlm.patches.attention.contract import LONG_TEXT, LONG_TOWER, AttentionCall, Operands
-from fovea_vlm.patches.attention.selector import Selector, all_backends
+from fovea_vlm.patches.attention.contract import LONG_TEXT, LONG_VISION, AttentionCall, Operands
 from fovea_vlm.patches.attention.masks import CAUSAL, OPEN
+from fovea_vlm.patches.attention.selector import Selector, all_backends
 from workbench.attention_cases import Cases, error
 
 DEVICE, DTYPE = torch.device("cuda", 0), torch.bfloat16
@@ -27,10 +27,10 @@ Times = dict[str, float]
 
 # Query heads, KV heads, head dim, length. Heads of 128 and more are causal.
 PREFILLS = {
-    "tower 16x72, 4096": (16, 16, 72, 4096),
-    "tower 16x72, 16384": (16, 16, 72, 16384),
-    "tower 16x64, 4096": (16, 16, 64, 4096),
-    "tower 16x80, 4096": (16, 16, 80, 4096),
+    "vision encoder 16x72, 4096": (16, 16, 72, 4096),
+    "vision encoder 16x72, 16384": (16, 16, 72, 16384),
+    "vision encoder 16x64, 4096": (16, 16, 64, 4096),
+    "vision encoder 16x80, 4096": (16, 16, 80, 4096),
     "causal 32/8x128, 1056": (32, 8, 128, 1056),
     "causal 32/8x128, 16384": (32, 8, 128, 16384),
     "causal 16/8x256, 4096": (16, 8, 256, 4096),
@@ -73,7 +73,7 @@ def _prefill(heads: int, kv_heads: int, dim: int, length: int) -> Times:
     cases, causal, scale = Cases(0, "cuda", DTYPE), dim >= 128, dim**-0.5
     q, k, v = (cases.heads(1, count, length, dim, "transposed") for count in (heads, kv_heads, kv_heads))
     phase: Any = "prefill" if causal else "vision"
-    sight, long = (CAUSAL, length >= LONG_TEXT) if causal else (OPEN, length >= LONG_TOWER)
+    sight, long = (CAUSAL, length >= LONG_TEXT) if causal else (OPEN, length >= LONG_VISION)
     call = AttentionCall(describe(DEVICE), phase, DTYPE, heads, kv_heads, dim, sight.kind, long=long)
     operands, backends = Operands(q, k, v, scale, sight), all_backends()
     runs: dict[str, Callable[[], Tensor]] = {
@@ -93,7 +93,7 @@ def _prefill(heads: int, kv_heads: int, dim: int, length: int) -> Times:
 
 
 def _in_turn(runs: dict[str, Callable[[], Any]]) -> Times:
-    """Forwards and backwards, since the card slows as it warms."""
+    """Forwards and backwards, since the GPU slows as it warms."""
     times = dict.fromkeys(runs, 0.0)
     for name in (*runs, *reversed(runs)):
         times[name] += device_microseconds(runs[name]) / 2
@@ -157,15 +157,15 @@ def run() -> dict[str, Any]:
         shape: times["auto"] / min(time for name, time in times.items() if name not in _LOSSY) - 1
         for shape, times in raw.items()
     }
-    tower, long, rope = raw["tower 16x72, 4096"], raw["causal 32/8x128, 16384"], _rope()
+    encoder, long, rope = raw["vision encoder 16x72, 4096"], raw["causal 32/8x128, 16384"], _rope()
     *steps, wide_step = (raw[name] for name in STEPS)
 
     def against_sdpa(times: Times) -> float:
         return min(times[name] for name in ("efficient", "math", "sdpa") if name in times) / times["blackwell_fmha"]
 
     return {
-        "h72_vs_cudnn": tower["cudnn"] / min(tower["blackwell_fmha"], tower["rdna4_h72"]),
-        "h72_pointers_vs_flash": tower["flash"] / tower["rdna4_h72"],
+        "h72_vs_cudnn": encoder["cudnn"] / min(encoder["blackwell_fmha"], encoder["rdna4_h72"]),
+        "h72_pointers_vs_flash": encoder["flash"] / encoder["rdna4_h72"],
         "h512_prefill_vs_sdpa": against_sdpa(raw["causal 16/2x512, 4096"]),
         "h512_decode_vs_sdpa": against_sdpa(wide_step),
         "decode_attention_vs_flash": min(times["flash"] / times["blackwell_fmha"] for times in steps),

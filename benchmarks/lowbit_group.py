@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from batch_group import warm_batch
-from rivals import at_its_best, stock
+from rivals import at_its_best, transformers_generate
 from subject import CAPTION, GPU, MAIN_MODEL, build, check, decoding
 
 from workbench.checkpoints import full_size, full_size_checkpoint
@@ -43,7 +43,9 @@ def bitsandbytes_nf4() -> dict[str, Any]:
             ).to(GPU)
             layer.bias = dense.bias
             model.model.set_submodule(name, layer)
-    return at_its_best(partial(stock, model, processor, CAPTION.prompt, CAPTION.images), _RIVAL_TOKENS, _RIVAL_TOKENS)
+    return at_its_best(
+        partial(transformers_generate, model, processor, CAPTION.prompt, CAPTION.images), _RIVAL_TOKENS, _RIVAL_TOKENS
+    )
 
 
 def run() -> dict[str, Any]:

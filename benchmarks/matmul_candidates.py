@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fovea_vlm.engine.decoder.graph import captured
+from fovea_vlm.kernels.dispatch import triton_namesake
 from fovea_vlm.kernels.formats import torch_matmuls
-from fovea_vlm.kernels.dispatch import compiled_namesake
 from fovea_vlm.kernels.formats.matrix import GROUP, Matrix
 from fovea_vlm.kernels.formats.packing import pack
 from fovea_vlm.kernels.reference.linear import linear
@@ -36,7 +36,7 @@ def fovea(weight: Tensor, bits: int | None, triton: bool = True) -> Layer:
     if bits == 4 and not triton:
         matrix = torch_matmuls.tile(matrix)
     outs = {tokens: weight.new_empty(tokens, len(weight)) for tokens in TOKENS}
-    return partial(_run, compiled_namesake(linear) if triton else linear, matrix, outs)
+    return partial(_run, triton_namesake(linear) if triton else linear, matrix, outs)
 
 
 def _int8(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -134,7 +134,7 @@ def microseconds(layers: list[Layer], x: Tensor) -> float:
     replay, times = captured(work), []
     for _ in range(5):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        replay()  # keeps the card busy while the timed replay is launched
+        replay()  # keeps the GPU busy while the timed replay is launched
         start.record()
         replay()
         end.record()

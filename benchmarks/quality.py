@@ -95,7 +95,7 @@ def measure(name: str, count: int = len(_TOPICS)) -> dict[str, dict[str, float]]
         return model
 
     def theirs(settings: dict[str, Any]) -> Any:
-        # The tower stays dense on both sides.
+        # The vision encoder stays dense on both sides.
         config = transformers.BitsAndBytesConfig(
             **settings, llm_int8_skip_modules=["model.vision_model", "model.connector", "lm_head"]
         )

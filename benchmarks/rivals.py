@@ -1,4 +1,4 @@
-"""Stock transformers, called as other node packs call it."""
+"""transformers, called as other node packs call it."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,12 +9,12 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-Picture = Image.Image | Path | str
+ImageSource = Image.Image | Path | str
 
 
 @torch.inference_mode()
-def stock(
-    model: Any, processor: Any, prompt: str, pictures: Sequence[Picture], tokens: int, **options: Any
+def transformers_generate(
+    model: Any, processor: Any, prompt: str, images: Sequence[ImageSource], tokens: int, **options: Any
 ) -> dict[str, float]:
     """One `generate` call with the model's own sampling, reading and preprocessing included."""
     times: list[float] = []
@@ -26,10 +26,10 @@ def stock(
 
     torch.cuda.synchronize()
     started = perf_counter()
-    images = [each if isinstance(each, Image.Image) else Image.open(each).convert("RGB") for each in pictures]
+    opened = [each if isinstance(each, Image.Image) else Image.open(each).convert("RGB") for each in images]
     chats = [
         [{"role": "user", "content": [{"type": "image", "image": image}, {"type": "text", "text": prompt}]}]
-        for image in images
+        for image in opened
     ]
     inputs = processor.apply_chat_template(
         chats, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"

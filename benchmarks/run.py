@@ -21,7 +21,7 @@ def prepare() -> None:
     from workbench.offline import use_bundle
     from workbench.pack import load_pack
 
-    logging.disable(logging.WARNING)  # every caption is cut at its token limit, on purpose
+    logging.disable(logging.WARNING)  # every caption is truncated at its token limit, on purpose
     use_bundle()
     load_pack()
 

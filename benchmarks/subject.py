@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from fovea_vlm.engine.chat.answer import Answer
+from fovea_vlm.engine.loading.weights import Weights
 from fovea_vlm.engine.request import Request
 from fovea_vlm.engine.vlm import Vlm
-from fovea_vlm.engine.loading.weights import Weights
 from fovea_vlm.kernels.dispatch import Kernels
 from fovea_vlm.patches.quantised.quantise import quantise_model
 from workbench.checkpoints import full_size
@@ -33,13 +33,13 @@ def build(release: str = MAIN_MODEL, precision: str = "bf16", layers: int | None
 
 
 def check(vlm: Vlm, kernels: str = "triton", rows: int = 1) -> float:
-    """The logits' error against the stock forward. Anything but the graphed fast path on these kernels is refused."""
+    """The logits' error against transformers' forward. Only the graphed fast path on these kernels passes."""
     errors, report = logit_errors(vlm, [replace(CAPTION, max_tokens=8)] * rows)
     if (report["decoder"], report["graph"], set(report["kernels"].values())) != ("fast", True, {kernels}):
         raise SystemExit(f"{vlm.weights.name} fell back: {report}")
     # Both sides round in bf16 through every layer; unrelated logits would be about 1.4 apart.
     if not (error := float(torch.cat(errors).median())) < 0.1:
-        raise SystemExit(f"{vlm.weights.name}'s logits are {error:.0%} off the stock forward's")
+        raise SystemExit(f"{vlm.weights.name}'s logits are {error:.0%} off transformers' forward's")
     return error
 
 

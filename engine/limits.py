@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from numbers import Integral, Real
 
 from ..errors import FoveaError
-from .request import Request, Sound, Turn
+from .request import Audio, Request, Turn
 
 MAX_MEGAPIXELS = 64
-MAX_PICTURES = 1024  # in one prompt
+MAX_IMAGES = 1024  # in one prompt
 MAX_FRAMES = 1024
 MAX_VIDEO_MEGAPIXELS = 512  # of all the frames of a video together, which are held in memory
 MAX_TOKENS = 262_144  # of an answer
@@ -46,10 +46,10 @@ def validate(request: Request) -> None:
     if (length := sum(map(len, texts))) > MAX_TEXT_CHARACTERS:
         raise FoveaError(f"The text has {length:,} characters; the limit is {MAX_TEXT_CHARACTERS:,}. Shorten it.")
     check_characters("".join(texts))
-    if (count := sum(len(question.images) for question in asked)) > MAX_PICTURES:
-        raise FoveaError(f"One prompt can hold {MAX_PICTURES} pictures, not {count}. Ask about each on its own.")
+    if (count := sum(len(question.images) for question in asked)) > MAX_IMAGES:
+        raise FoveaError(f"One prompt can hold {MAX_IMAGES} images, not {count}. Ask about each on its own.")
     if not (typed(request.prompt) or request.images or request.video is not None or request.audio is not None):
-        raise FoveaError("The request is empty. Type a prompt, or give a picture, a video or a sound.")
+        raise FoveaError("The request is empty. Type a prompt, or give an image, a video or audio.")
 
 
 def check_characters(text: str) -> None:
@@ -86,13 +86,13 @@ def _check_settings(request: Request) -> None:
 
 def _check_media(request: Request) -> None:
     if not _is_list(request.images):
-        raise FoveaError(f"images must be a list of pictures, not {type(request.images).__name__}: put it in [ ].")
-    if (sound := request.audio) is None:
+        raise FoveaError(f"images must be a list of images, not {type(request.images).__name__}: put it in [ ].")
+    if (audio := request.audio) is None:
         return
-    if not isinstance(sound, Sound) or getattr(sound.samples, "ndim", 0) != 2:
-        raise FoveaError("audio must be a Sound whose samples are an array of (channels, samples).")
-    if not isinstance(sound.rate, Real) or not math.isfinite(sound.rate) or not 1000 <= sound.rate <= 768_000:
-        raise FoveaError(f"The rate of a sound must be from 1,000 to 768,000 samples a second, not {sound.rate!r}.")
+    if not isinstance(audio, Audio) or getattr(audio.samples, "ndim", 0) != 2:
+        raise FoveaError("audio must be an Audio whose samples are an array of (channels, samples).")
+    if not isinstance(audio.rate, Real) or not math.isfinite(audio.rate) or not 1000 <= audio.rate <= 768_000:
+        raise FoveaError(f"The rate of audio must be from 1,000 to 768,000 samples a second, not {audio.rate!r}.")
 
 
 def _is_list(value: object) -> bool:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     import numpy as np
     from PIL.Image import Image
 
-    Picture = Image | Path | str  # a file is read when its turn comes, off the GPU's thread
+    ImageSource = Image | Path | str  # a file is read when its turn comes, off the GPU's thread
 
 FinishReason = Literal["stop", "length"]
 
@@ -36,7 +36,7 @@ class VideoFile:
 
 
 @dataclass(frozen=True)
-class Sound:
+class Audio:
     samples: np.ndarray  # (channels, samples), float32
     rate: int
 
@@ -46,9 +46,9 @@ class Request:
     """One question. The fields are named after the inputs of the Generate node."""
 
     prompt: str = ""
-    images: Sequence[Picture] = ()
+    images: Sequence[ImageSource] = ()
     video: Clip | VideoFile | Path | str | None = None
-    audio: Sound | None = None
+    audio: Audio | None = None
     history: Sequence[Turn] = ()
     system_prompt: str = ""
     max_tokens: int = 512
@@ -80,8 +80,8 @@ class Reply:
     reasoning: str
     finish_reason: FinishReason
     prompt_tokens: int
-    frames: int  # pictures and video frames that the model got
+    frames: int  # images and video frames that the model got
     tokens: int
     first_token_seconds: float
     decode_seconds: float
-    seen_sizes: tuple[tuple[int, int], ...] = ()  # width and height of each picture as the model got it
+    seen_sizes: tuple[tuple[int, int], ...] = ()  # width and height of each image as the model got it

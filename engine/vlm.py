@@ -10,20 +10,20 @@ from torch import Tensor
 from ..errors import FoveaError
 from ..journal import Journal
 from ..patches.attention.patch import AttentionPatch
-from .hub import resolve as hub
-from .runtime import sizing
-from .loading.devices import resolve_device
-from .families.registry import FAMILIES
-from .loading.load import load_weights
-from .media.images import with_own_pictures
-from .loading.precision import plan
-from .runtime.prefill import prefill
 from .chat.prompt import Prompter
-from .request import Reply, Request
-from .runtime.generation import Run, computing_with
-from .runtime.context import Session, Watch
-from .runtime.fallback import on_device
+from .families.registry import FAMILIES
+from .hub import resolve as hub
+from .loading.devices import resolve_device
+from .loading.load import load_weights
+from .loading.precision import plan
 from .loading.weights import Weights
+from .media.images import with_own_images
+from .request import Reply, Request
+from .runtime import sizing
+from .runtime.context import Context, Watch
+from .runtime.fallback import on_device
+from .runtime.generation import Generation, computing_with
+from .runtime.prefill import prefill
 
 DECODERS = "auto", "stock"
 _UNKNOWN_COUNT = 2**62
@@ -55,8 +55,8 @@ class Vlm:
         """Replies in the order of the requests, which are read as they are needed and answered in batches."""
         if isinstance(requests, Request | Sequence):
             return self.run([requests] if isinstance(requests, Request) else requests).in_order()
-        # Requests are read ahead, and meanwhile a generator may close its picture or seek to the next frame.
-        return self.run(map(with_own_pictures, requests), count=length_hint(requests)).in_order()
+        # Requests are read ahead, and meanwhile a generator may close its image or seek to the next frame.
+        return self.run(map(with_own_images, requests), count=length_hint(requests)).in_order()
 
     def run(
         self,
@@ -66,12 +66,12 @@ class Vlm:
         batch_size: int = 0,
         watch: Watch | None = None,
         reuse_features: bool = True,
-    ) -> Run:
+    ) -> Generation:
         """`count` is the number of requests, if they have no length. `watch` sees every token, and may raise."""
         if batch_size < 0:
-            raise FoveaError(f"batch_size is {batch_size}. Give 0 for automatic, or a number of pictures.")
-        return Run(
-            self.session(watch, reuse_features),
+            raise FoveaError(f"batch_size is {batch_size}. Give 0 for automatic, or a number of images.")
+        return Generation(
+            self.context(watch, reuse_features),
             requests,
             count=count or length_hint(requests) or _UNKNOWN_COUNT,
             batch_size=batch_size,
@@ -79,15 +79,15 @@ class Vlm:
             requested={"requested": self.attention, "requested_vision": self.vision_attention},
         )
 
-    def session(self, watch: Watch | None = None, reuse_features: bool = False) -> Session:
-        tower = self.attention if self.vision_attention == "same" else self.vision_attention
-        return Session(
+    def context(self, watch: Watch | None = None, reuse_features: bool = False) -> Context:
+        encoder = self.attention if self.vision_attention == "same" else self.vision_attention
+        return Context(
             self.weights,
             self.prompter,
             self._patch,
             Journal(),
             watch or (lambda *_: None),
-            tower if reuse_features else None,
+            encoder if reuse_features else None,
         )
 
     def working_bytes(self, request: Request, count: int = 1) -> int:
@@ -99,18 +99,18 @@ class Vlm:
 
     def prompt_logits(self, request: Request) -> Tensor:
         """The first token's scores, for comparing backends."""
-        session, model, device = self.session(), self.weights.model, self.weights.device
+        context, model, device = self.context(), self.weights.model, self.weights.device
         prompt = self.prompter.build(request)
         with computing_with(self.weights):
             self.weights.to_device()
             if model.config.model_type not in FAMILIES:
-                with session.patched([]):
+                with context.patched([]):
                     logits: Tensor = model(**on_device(prompt, self.weights)).logits
                 return logits[0, -1].float()
-            (features,) = session.see([prompt])
+            (features,) = context.see([prompt])
             if isinstance(features, FoveaError):
                 raise features
-            with session.patched([features]):
+            with context.patched([features]):
                 return prefill(model, [prompt.inputs], device)[0].logits.float()
 
 

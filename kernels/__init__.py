@@ -1,1 +1,1 @@
-"""Triton kernels, their plain-torch twins, and what the card can run."""
+"""Triton kernels, their plain-torch reference implementations, and what the GPU can run."""

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from ..errors import FoveaError
 from .dispatch import Kernels
-from .profiles.gpu import describe, triton_problem
 from .profiles.attention_tiles import HEAD_DIMS, fmha_profile, unsupported
-from .reference import attention as attention_twin
-from .reference import rope as rope_twin
+from .profiles.gpu import describe, triton_problem
+from .reference import attention as attention_reference
+from .reference import rope as rope_reference
 from .reference.attention import Mask
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
@@ -73,7 +73,7 @@ def _qk_rope(
         cos, sin = (table.expand(*q.shape[:-2], -1).flatten(0, -2) for table in (cos, sin))
         q, k, q_out, k_out = (x.flatten(0, -3) for x in (q, k, *outputs))
         with torch.cuda.device_of(q):
-            kernels(rope_twin.qk_rope, q, k, cos, sin, pairing, rounding, q_out, k_out)
+            kernels(rope_reference.qk_rope, q, k, cos, sin, pairing, rounding, q_out, k_out)
         if reason := kernels.missing or " ".join(kernels.problems):
             _warn_of_torch(q.device, reason)
     return outputs
@@ -143,7 +143,7 @@ def _attention(
         )
         if reason := triton_problem(q.device) or unsupported(gpu, q.dtype, dim) or _attention_problem(*variant):
             _warn_of_torch(q.device, reason)
-            return attention_twin.attention(*call)
+            return attention_reference.attention(*call)
         from .triton.attention import attention
 
         return attention(*call)
@@ -159,7 +159,7 @@ def _attention_problem(
     holes: bool,
     sinks: torch.dtype | None,
 ) -> str | None:
-    """Tries one compiled variant against its twin."""
+    """Tries one compiled variant against its reference implementation."""
     from .triton.attention import attention
 
     generator = torch.Generator(device).manual_seed(0)
@@ -169,6 +169,6 @@ def _attention_problem(
     )
     mask = Mask("top_left", keys=k[:, 0, :, 0] > -1 if holes else None)
     call = q, k, v, dim**-0.5, mask, None if sinks is None else q[0, :, 0, 0].to(sinks), fmha_profile(describe(device))
-    want = attention_twin.attention(*call).float()
+    want = attention_reference.attention(*call).float()
     close = (attention(*call) - want).norm() <= 0.01 * want.norm()
     return None if close else "the attention kernel failed its self-check"

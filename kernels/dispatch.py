@@ -1,6 +1,6 @@
-"""Runs an operation on its Triton kernel once that has matched its twin, and else on the twin.
+"""Runs an operation on its Triton kernel once that has matched its reference implementation, and else on that.
 
-An operation is a function in `twins/` with a namesake in `compiled/`. It writes its results into
+An operation is a function in `reference/` with a namesake in `triton/`. It writes its results into
 tensors that it is given, so it can be captured in a CUDA graph.
 """
 
@@ -15,26 +15,26 @@ from .profiles.gpu import triton_problem
 Arguments = ParamSpec("Arguments")
 Operation = Callable[..., None]
 
-# Relative to the result's norm. Half types differ from the twin by a few roundings.
+# Relative to the result's norm. Half types differ from the reference implementation by a few roundings.
 _TOLERANCE = {torch.float32: 2e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 _CHECKED_ROWS = 256
 
 
-def compiled_namesake(twin: Operation) -> Operation:
-    module = import_module(f".compiled.{twin.__module__.rpartition('.')[2]}", __package__)
-    kernel: Operation = getattr(module, twin.__name__)
+def triton_namesake(reference: Operation) -> Operation:
+    module = import_module(f".triton.{reference.__module__.rpartition('.')[2]}", __package__)
+    kernel: Operation = getattr(module, reference.__name__)
     return kernel
 
 
-def mismatch(twin: Operation, *arguments: Any) -> str | None:
-    """Run the kernel and its twin on copies of the arguments, and say how they differ.
+def mismatch(reference: Operation, *arguments: Any) -> str | None:
+    """Run the kernel and its reference implementation on copies of the arguments, and say how they differ.
 
     Arguments whose names begin with `scratch` are workspace, and are not compared.
     """
     expected, actual = [[_copy(value) for value in arguments] for _ in range(2)]
-    twin(*expected)
-    compiled_namesake(twin)(*actual)
-    for name, want, got in zip(twin.__code__.co_varnames, expected, actual, strict=False):
+    reference(*expected)
+    triton_namesake(reference)(*actual)
+    for name, want, got in zip(reference.__code__.co_varnames, expected, actual, strict=False):
         if isinstance(want, torch.Tensor) and not name.startswith("scratch") and not _close(want, got):
             return f"its `{name}` differs from plain torch's"
     return None
@@ -51,7 +51,7 @@ def _copy(value: Any) -> Any:
 def _close(want: torch.Tensor, got: torch.Tensor) -> bool:
     if want.dtype not in _TOLERANCE:
         return torch.equal(want, got)
-    # NaN that the twin gives too came from the model, and is reported with its stage elsewhere.
+    # NaN that the reference implementation gives too came from the model, and is reported with its stage elsewhere.
     finite = want.isfinite()
     error = torch.linalg.vector_norm((want - got).where(finite, 0), dtype=torch.float32)
     return bool(error <= _TOLERANCE[want.dtype] * torch.linalg.vector_norm(want.where(finite, 0), dtype=torch.float32))
@@ -83,26 +83,26 @@ class Kernels:
         self.used: dict[str, str] = {}  # operation -> "triton" or "torch"
         self._chosen: dict[Hashable, Operation] = {}
 
-    def __call__(self, twin: Callable[Arguments, None], *args: Arguments.args, **_: Arguments.kwargs) -> None:
+    def __call__(self, reference: Callable[Arguments, None], *args: Arguments.args, **_: Arguments.kwargs) -> None:
         """Run an operation on positional arguments, the first of which has one row a token."""
         first: Any = args[0]
-        key = (twin, min(len(first) - 1, 128).bit_length(), *map(_variant, args))
+        key = (reference, min(len(first) - 1, 128).bit_length(), *map(_variant, args))
         chosen = self._chosen.get(key)
         if chosen is None:
-            chosen = self._chosen[key] = self._choose(twin, args)
+            chosen = self._chosen[key] = self._choose(reference, args)
         chosen(*args)
 
-    def _choose(self, twin: Operation, arguments: tuple[Any, ...]) -> Operation:
+    def _choose(self, reference: Operation, arguments: tuple[Any, ...]) -> Operation:
         if self.missing is None:
             try:
-                problem = mismatch(twin, *_first_rows(arguments))
+                problem = mismatch(reference, *_first_rows(arguments))
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
                 problem = f"{type(error).__name__}: {error}"
             if problem is None:
-                self.used.setdefault(twin.__name__, "triton")
-                return compiled_namesake(twin)
-            self.problems.append(f"The {twin.__name__} kernel failed its self-check ({problem}); plain torch ran.")
-        self.used[twin.__name__] = "torch"
-        return twin
+                self.used.setdefault(reference.__name__, "triton")
+                return triton_namesake(reference)
+            self.problems.append(f"The {reference.__name__} kernel failed its self-check ({problem}); plain torch ran.")
+        self.used[reference.__name__] = "torch"
+        return reference

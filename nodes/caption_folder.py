@@ -13,7 +13,7 @@ from .display import as_json, panel, summary_of
 from .folders import dataset_folder
 from .inputs import ask_inputs, report_output, request_from, tune_inputs, vlm_input
 from .live import Live, watch_for_cancel
-from .residency import claim_card
+from .residency import claim_gpu
 
 if TYPE_CHECKING:
     from ..engine.vlm import Vlm
@@ -26,7 +26,7 @@ class FoveaCaptionFolder(io.ComfyNode):
             node_id="FoveaCaptionFolder",
             display_name="Fovea Caption Folder",
             category="Fovea",
-            description="Writes name.txt beside every picture and video in a folder. A stopped run resumes.",
+            description="Writes name.txt beside every image and video in a folder. A stopped run resumes.",
             search_aliases=["dataset", "lora captions", "batch caption"],
             is_output_node=True,
             inputs=[
@@ -79,7 +79,7 @@ class FoveaCaptionFolder(io.ComfyNode):
             if live.due():
                 live.show(f"{done} of {total} · {timedelta(seconds=round(seconds_left))} left", done, total)
 
-        claim_card(vlm, replace(question, images=[place]), batch_size or MOST_ROWS)  # counts a picture, reads none
+        claim_gpu(vlm, replace(question, images=[place]), batch_size or MOST_ROWS)  # counts an image, reads none
         report = caption_folder(
             vlm,
             place,

@@ -11,8 +11,8 @@ from ..engine.request import Request
 from .display import as_json, panel, summary_of
 from .inputs import max_megapixels_input, max_tokens_input, report_output, vlm_input
 from .live import LiveAnswers
-from .media import Pictures, batch_of, frames_of
-from .residency import claim_card
+from .media import LazyImages, batch_of, frames_of
+from .residency import claim_gpu
 
 if TYPE_CHECKING:
     from ..engine.vlm import Vlm
@@ -25,20 +25,20 @@ class FoveaDetect(io.ComfyNode):
             node_id="FoveaDetect",
             display_name="Fovea Detect",
             category="Fovea",
-            description="Finds what you name in each picture, and gives its boxes and a mask.",
+            description="Finds what you name in each image, and gives its boxes and a mask.",
             search_aliases=["bbox", "grounding", "object detection"],
             is_output_node=True,
             inputs=[
                 vlm_input(),
-                io.Image.Input("images", tooltip="The pictures to search."),
+                io.Image.Input("images", tooltip="The images to search."),
                 io.String.Input("target", default="", tooltip="What to find, such as: the red cars"),
                 max_megapixels_input(),
                 max_tokens_input(default=1024, advanced=True),
             ],
             outputs=[
-                io.BoundingBox.Output("boxes", tooltip="For each picture, its boxes in that picture's pixels."),
-                io.Mask.Output("masks", tooltip="For each picture, the union of its boxes."),
-                io.Image.Output("preview", tooltip="The pictures with labelled boxes."),
+                io.BoundingBox.Output("boxes", tooltip="For each image, its boxes in that image's pixels."),
+                io.Mask.Output("masks", tooltip="For each image, the union of its boxes."),
+                io.Image.Output("preview", tooltip="The images with labelled boxes."),
                 io.String.Output("json", tooltip="The boxes as JSON: x, y, width, height and label."),
                 report_output(),
             ],
@@ -52,18 +52,16 @@ class FoveaDetect(io.ComfyNode):
         from ..engine.tasks.box_drawing import mask, preview
         from ..engine.tasks.detection import detect
 
-        pictures = Pictures(frames_of(images))
-        claim_card(
-            vlm, Request(target, pictures[:1], max_megapixels=max_megapixels, max_tokens=max_tokens), len(pictures)
-        )
-        live = LiveAnswers(cls.hidden.unique_id, len(pictures), max_tokens)
+        frames = LazyImages(frames_of(images))
+        claim_gpu(vlm, Request(target, frames[:1], max_megapixels=max_megapixels, max_tokens=max_tokens), len(frames))
+        live = LiveAnswers(cls.hidden.unique_id, len(frames), max_tokens)
         boxes, report = detect(
-            vlm, pictures, target, max_megapixels=max_megapixels, max_tokens=max_tokens, watch=live.watch
+            vlm, frames, target, max_megapixels=max_megapixels, max_tokens=max_tokens, watch=live.watch
         )
 
         height, width = images.shape[1:3]
         masks = batch_of(mask((width, height), found) for found in boxes)
-        previews = batch_of(map(preview, pictures, boxes))
+        previews = batch_of(map(preview, frames, boxes))
         labels = [", ".join(box["label"] for box in found) or "Nothing found" for found in boxes]
         shown = panel(labels, summary_of(report), report["notes"])
         return io.NodeOutput(boxes, masks, previews, as_json(boxes), as_json(report), ui=shown)

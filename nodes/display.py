@@ -11,9 +11,9 @@ def as_json(value: Any) -> str:
 
 
 def summary_of(report: dict[str, Any]) -> str:
-    """Such as "163 tok/s · tower rdna4_h72 · prefill sdpa"."""
+    """Such as "163 tok/s · vision rdna4_h72 · prefill sdpa"."""
     parts = [f"{report['tokens_per_second']:.0f} tok/s"] if report["tokens_per_second"] else []
-    for label, phase in (("tower", "vision"), ("prefill", "prefill")):
+    for label, phase in (("vision", "vision"), ("prefill", "prefill")):
         if kernels := report["attention"][phase]:
             parts.append(f"{label} {' + '.join(kernels)}")
     return " · ".join(parts)

@@ -16,8 +16,8 @@ from .display import as_json, panel, summary_of
 from .folders import preset_folder
 from .inputs import HistoryWire, ask_inputs, report_output, request_from, tune_inputs, vlm_input
 from .live import LiveAnswers
-from .media import Pictures, clip_of, frames_of, sound_of, video_of
-from .residency import claim_card
+from .media import LazyImages, audio_of, clip_of, frames_of, video_of
+from .residency import claim_gpu
 
 if TYPE_CHECKING:
     from ..engine.vlm import Vlm
@@ -26,19 +26,19 @@ if TYPE_CHECKING:
 class FoveaGenerate(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        reference = io.Image.Input("reference", tooltip="More pictures, of any size, for every question.")
+        reference = io.Image.Input("reference", tooltip="More images, of any size, for every question.")
         return io.Schema(
             node_id="FoveaGenerate",
             display_name="Fovea Generate",
             category="Fovea",
-            description="Asks a model about pictures, a video or a sound, or about text alone.",
+            description="Asks a model about images, a video or audio, or about text alone.",
             search_aliases=["caption", "describe", "image to text", "ocr", "vqa", "rewrite prompt"],
             is_output_node=True,
             inputs=[
                 vlm_input(),
-                io.Image.Input("images", optional=True, tooltip="Pictures. `batch_mode` says how a batch is read."),
-                io.Video.Input("video", optional=True, tooltip="A video, without its sound. Its trim is honoured."),
-                io.Audio.Input("audio", optional=True, tooltip="A sound, for the models that hear (Gemma 4)."),
+                io.Image.Input("images", optional=True, tooltip="Images. `batch_mode` says how a batch is read."),
+                io.Video.Input("video", optional=True, tooltip="A video, without its audio. Its trim is honoured."),
+                io.Audio.Input("audio", optional=True, tooltip="audio, for the models that hear (Gemma 4)."),
                 io.Autogrow.Input(
                     "references",
                     template=io.Autogrow.TemplatePrefix(reference, prefix="reference", min=0, max=16),
@@ -51,7 +51,7 @@ class FoveaGenerate(io.ComfyNode):
                     "batch_mode",
                     options=["each", "together", "video"],
                     advanced=True,
-                    tooltip="each: one answer a picture. together: one answer about all. video: they are frames.",
+                    tooltip="each: one answer an image. together: one answer about all. video: they are frames.",
                 ),
                 io.Float.Input(
                     "fps",
@@ -65,7 +65,7 @@ class FoveaGenerate(io.ComfyNode):
                 *tune_inputs(),
             ],
             outputs=[
-                io.String.Output("text", is_output_list=True, tooltip="The answers, in the order of the pictures."),
+                io.String.Output("text", is_output_list=True, tooltip="The answers, in the order of the images."),
                 io.String.Output("reasoning", is_output_list=True, tooltip="What a thinking model thought first."),
                 report_output(),
                 HistoryWire.Output("history", is_output_list=True, tooltip="Each conversation, for a next question."),
@@ -94,16 +94,16 @@ class FoveaGenerate(io.ComfyNode):
         frames = frames_of(images)
         shared = [frame for batch in (references or {}).values() for frame in frames_of(batch)]
         if not (frames or shared or history or widgets["prompt"].strip()) and video is None and audio is None:
-            raise FoveaError("There is nothing to ask about. Connect a picture, a video or a sound, or type a prompt.")
+            raise FoveaError("There is nothing to ask about. Connect an image, a video or audio, or type a prompt.")
         question = replace(
             request_from(**widgets),
             video=None if video is None else video_of(video),
-            audio=None if audio is None else sound_of(audio),
+            audio=None if audio is None else audio_of(audio),
             history=history or (),
         )
         requests = _requests(question, frames, shared, batch_mode, fps)
 
-        claim_card(vlm, requests[0], len(requests))
+        claim_gpu(vlm, requests[0], len(requests))
         live = LiveAnswers(cls.hidden.unique_id, len(requests), question.max_tokens)
         with closing(vlm.run(requests, watch=live.watch)) as run:
             replies = list(run.in_order())
@@ -122,15 +122,15 @@ def _requests(
     question: Request, frames: list[torch.Tensor], shared: list[torch.Tensor], batch_mode: str, fps: float
 ) -> list[Request]:
     if batch_mode == "together" or not frames:
-        return [replace(question, images=Pictures(frames + shared))]
+        return [replace(question, images=LazyImages(frames + shared))]
     if batch_mode == "each":
-        return [replace(question, images=Pictures([frame, *shared])) for frame in frames]
+        return [replace(question, images=LazyImages([frame, *shared])) for frame in frames]
     if question.video is not None:
         raise FoveaError("`video` is connected, and `batch_mode` makes a second video of `images`. Keep one of them.")
-    return [replace(question, images=Pictures(shared), video=clip_of(frames, fps))]
+    return [replace(question, images=LazyImages(shared), video=clip_of(frames, fps))]
 
 
 def _cut_warnings(replies: list[Reply]) -> list[str]:
     cut = sum(reply.finish_reason == "length" for reply in replies)
     which = "The answer was" if len(replies) == 1 else f"{cut} of {len(replies)} answers were"
-    return [f"{which} cut at the token limit. Raise max_tokens."] if cut else []
+    return [f"{which} truncated at the token limit. Raise max_tokens."] if cut else []

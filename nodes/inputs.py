@@ -28,7 +28,7 @@ def max_tokens_input(default: int = _DEFAULT.max_tokens, advanced: bool | None =
 
 
 def max_megapixels_input() -> io.Input:
-    tooltip = "Larger pictures are shrunk to this. More shows finer detail, and costs time and VRAM."
+    tooltip = "Larger images are shrunk to this. More shows finer detail, and costs time and VRAM."
     return _tuning(io.Float, "max_megapixels", tooltip, min=0.01, max=limits.MAX_MEGAPIXELS, step=0.01)
 
 

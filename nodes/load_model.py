@@ -48,13 +48,13 @@ class FoveaLoadModel(io.ComfyNode):
                 io.Combo.Input(
                     "precision",
                     options=list(PRECISIONS),
-                    tooltip="auto takes the best that fits the card. int8 and int4 need less VRAM and decode faster.",
+                    tooltip="auto takes the best that fits the GPU. int8 and int4 need less VRAM and decode faster.",
                 ),
                 io.Combo.Input(
                     "vision_attention",
                     options=["same", *CHOICES],
                     advanced=True,
-                    tooltip="Another attention choice for the vision tower alone.",
+                    tooltip="Another attention choice for the vision encoder alone.",
                 ),
                 io.Combo.Input(
                     "decoder",
@@ -116,16 +116,16 @@ class FoveaLoadModel(io.ComfyNode):
         from ..engine.vlm import Vlm
 
         name = hub_id.strip() or model
-        card = comfy.model_management.get_torch_device() if device == "auto" else resolve_device(device)
+        place = comfy.model_management.get_torch_device() if device == "auto" else resolve_device(device)
         live = Live(cls.hidden.unique_id)
 
         def show_download(done: int, total: int) -> None:
             if live.due():
                 live.show(f"Downloading {name}: {done / 1e9:.2f} of {total / 1e9:.2f} GB", done, total)
 
-        room = capacity(card)
+        room = capacity(place)
         folder = hub.resolve(
-            name, model_roots(), check=lambda config: plan(config, precision, card, room), progress=show_download
+            name, model_roots(), check=lambda config: plan(config, precision, place, room), progress=show_download
         )
         remember(name, folder)
         live.show(f"Loading {name}", 0, 1)
@@ -133,12 +133,12 @@ class FoveaLoadModel(io.ComfyNode):
             folder,
             name=name,
             precision=precision,
-            device=card,
+            device=place,
             capacity=room,
-            make_room=partial(make_room, card),
+            make_room=partial(make_room, place),
             watch=watch_for_cancel,
         )
         vlm = Vlm(weights, attention=attention, vision_attention=vision_attention, decoder=decoder, strict=strict)
-        manage(vlm, card)
-        summary = f"{weights.precision} · {weights.nbytes / 2**30:.1f} GiB · {card}"
+        manage(vlm, place)
+        summary = f"{weights.precision} · {weights.nbytes / 2**30:.1f} GiB · {place}"
         return io.NodeOutput(vlm, ui=panel([], summary, weights.notes))

@@ -1,4 +1,4 @@
-"""ComfyUI's IMAGE, VIDEO and AUDIO as the engine takes them, and pictures back."""
+"""ComfyUI's IMAGE, VIDEO and AUDIO as the engine takes them, and images back."""
 
 from collections.abc import Iterable, Sequence
 from io import BytesIO
@@ -9,11 +9,11 @@ import torch
 from comfy_api.latest import Input, InputImpl
 from PIL import Image
 
-from ..engine.request import Clip, Sound, VideoFile
+from ..engine.request import Audio, Clip, VideoFile
 from ..errors import FoveaError
 
 
-class Pictures(Sequence[Image.Image]):
+class LazyImages(Sequence[Image.Image]):
     """The frames of IMAGE batches. Each is converted when it is read, so a long batch costs no memory."""
 
     def __init__(self, frames: Iterable[torch.Tensor]) -> None:
@@ -24,12 +24,10 @@ class Pictures(Sequence[Image.Image]):
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
-            return Pictures(self._frames[index])
+            return LazyImages(self._frames[index])
         values = self._frames[index].detach().float().cpu().numpy()
         if np.isnan(values.max()):
-            raise FoveaError(
-                "A picture holds NaN in place of pixels. Mend the node that made it (often a VAE in fp16)."
-            )
+            raise FoveaError("An image holds NaN in place of pixels. Mend the node that made it (often a VAE in fp16).")
         pixels = (values * 255 + 0.5).clip(0, 255).astype(np.uint8)
         return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
 
@@ -39,14 +37,14 @@ def frames_of(images: torch.Tensor | None) -> list[torch.Tensor]:
         return []
     if images.ndim != 4 or not images.numel() or images.shape[-1] > 4:
         raise FoveaError(
-            f"An IMAGE of shape {tuple(images.shape)} came in. It must be (pictures, height, width, 1 to 4 channels), "
+            f"An IMAGE of shape {tuple(images.shape)} came in. It must be (images, height, width, 1 to 4 channels), "
             "and not empty: look at the node that made it."
         )
     return list(images)
 
 
 def clip_of(frames: list[torch.Tensor], fps: float) -> Clip:
-    return Clip(Pictures(frames), [index / fps for index in range(len(frames))])
+    return Clip(LazyImages(frames), [index / fps for index in range(len(frames))])
 
 
 def video_of(video: Input.Video) -> Clip | VideoFile:
@@ -62,13 +60,13 @@ def video_of(video: Input.Video) -> Clip | VideoFile:
     return VideoFile(cropped)
 
 
-def sound_of(audio: Input.Audio) -> Sound:
+def audio_of(audio: Input.Audio) -> Audio:
     waveform = audio["waveform"]
     if len(waveform) != 1:
-        raise FoveaError(f"`audio` holds a batch of {len(waveform)} sounds. Connect one at a time.")
-    return Sound(waveform[0].float().cpu().numpy(), int(audio["sample_rate"]))
+        raise FoveaError(f"`audio` holds a batch of {len(waveform)} audio. Connect one at a time.")
+    return Audio(waveform[0].float().cpu().numpy(), int(audio["sample_rate"]))
 
 
-def batch_of(pictures: Iterable[Image.Image]) -> torch.Tensor:
-    """An IMAGE from RGB pictures of one size, or a MASK from grey ones."""
-    return torch.from_numpy(np.stack([np.asarray(picture) for picture in pictures])) / 255
+def batch_of(images: Iterable[Image.Image]) -> torch.Tensor:
+    """An IMAGE from RGB images of one size, or a MASK from grey ones."""
+    return torch.from_numpy(np.stack([np.asarray(image) for image in images])) / 255

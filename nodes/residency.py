@@ -1,4 +1,4 @@
-"""Keeps a model under ComfyUI's memory manager: all of it on the card, or none."""
+"""Keeps a model under ComfyUI's memory manager: all of it on the GPU, or none."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ import torch
 from comfy.model_patcher import ModelPatcher
 
 if TYPE_CHECKING:
+    from ..engine.loading.weights import Weights
     from ..engine.request import Request
     from ..engine.vlm import Vlm
-    from ..engine.loading.weights import Weights
 
 
 class FoveaModel(torch.nn.Module):
@@ -47,7 +47,7 @@ _patchers: WeakValueDictionary[int, WholeModelPatcher] = WeakValueDictionary()
 
 
 def manage(vlm: Vlm, device: torch.device) -> None:
-    """Tell ComfyUI about a model straight after loading, which leaves its weights on the card.
+    """Tell ComfyUI about a model straight after loading, which leaves its weights on the GPU.
 
     `device` is in ComfyUI's spelling: to it, "mps" and "mps:0" are two devices.
     """
@@ -79,7 +79,7 @@ def make_room(device: torch.device, size: int) -> None:
     comfy.model_management.free_memory(size + comfy.model_management.extra_reserved_memory(), device)
 
 
-def claim_card(vlm: Vlm, request: Request, count: int = 1) -> None:
+def claim_gpu(vlm: Vlm, request: Request, count: int = 1) -> None:
     """Bring the weights back if they were offloaded, with room beside them for `count` such requests."""
     patcher = _patchers[id(vlm.weights)]
     room = vlm.working_bytes(request, count)

@@ -21,7 +21,7 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
-        if item.get_closest_marker("whole_card") and hasattr(config, "workerinput"):
-            item.add_marker(pytest.mark.skip(reason="needs the card to itself: run it without -n"))
+        if item.get_closest_marker("whole_gpu") and hasattr(config, "workerinput"):
+            item.add_marker(pytest.mark.skip(reason="needs the GPU to itself: run it without -n"))
         if item.get_closest_marker("full") and not config.getoption("--full"):
             item.add_marker(pytest.mark.skip(reason="runs with --full"))

@@ -75,7 +75,7 @@ def test_describe_prints_the_engines_answers_in_order_and_goes_on_after_a_bad_fi
     )
     names = [files[0], "clip.mp4", "cup.png"]
     assert output == "".join(f"{name}: {reply.text}\n" for name, reply in zip(names, replies, strict=True))
-    assert "bad.jpg cannot be read" in errors and "cup.png: The answer was cut" in errors
+    assert "bad.jpg cannot be read" in errors and "cup.png: The answer was truncated" in errors
     assert [reply["frames"] for reply in report(here)["replies"]] == [1, 4, 1]
 
 
@@ -83,7 +83,7 @@ def test_describe_prints_the_engines_answers_in_order_and_goes_on_after_a_bad_fi
     ("arguments", "frames"),
     [(["*.png", "--batch-mode", "together"], 2), (["*.png", "--batch-mode", "video"], 2), (["--prompt", "Hi"], 0)],
 )
-def test_one_answer_about_several_pictures_or_none(here, tiny, arguments, frames):
+def test_one_answer_about_several_images_or_none(here, tiny, arguments, frames):
     choices = ["--decoder", "stock", "--attention", "eager"]
     assert main(["describe", *arguments, *tiny, *choices, "--report", "report.json"]) == 0
     assert [reply["frames"] for reply in report(here)["replies"]] == [frames]
@@ -106,17 +106,17 @@ def test_caption_sums_up_and_fails_if_a_file_did(here, tiny, capsys):
     assert main(["caption", f'{here}"', *tiny, "--prefix", "ohwx,"]) == 0
     assert (here / "cup.txt").read_text("utf-8").startswith("ohwx, ")
     output, errors = capsys.readouterr()
-    assert output == "2 written (2 cut), 0 skipped, 0 failed\n" and "2 of 2, 0:00:00 left" in errors
+    assert output == "2 written (2 truncated), 0 skipped, 0 failed\n" and "2 of 2, 0:00:00 left" in errors
     (here / "bad.jpg").touch()
     assert main(["caption", ".", *tiny]) == 1
     output, errors = capsys.readouterr()
-    assert output == "0 written (0 cut), 2 skipped, 1 failed\n" and "bad.jpg cannot be read" in errors
+    assert output == "0 written (0 truncated), 2 skipped, 1 failed\n" and "bad.jpg cannot be read" in errors
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["describe"], "Name a picture"),
+        (["describe"], "Name an image"),
         (["describe", "."], "fovea caption"),
         (["describe", "cup.png", "--preset", "typo"], "no preset typo"),
         (["describe", "cup.png", "--model", "./no/such/folder"], "neither a folder"),

@@ -62,7 +62,7 @@ def test_imports_go_one_way():
     [
         ({"fovea_vlm", "workbench", *LAYERS}, "", ()),  # the pack's own name depends on its folder
         (COMFYUI, "", ("nodes.",)),
-        ({"triton"}, "", ("kernels.compiled.", "engine.diagnostics.doctor")),
+        ({"triton"}, "", ("kernels.triton.", "engine.diagnostics.doctor")),
         ({"transformers"}, ("kernels.", "engine.decoder."), ()),
         ({"subprocess", "pip", "pickle"}, "", ()),
     ],

@@ -12,7 +12,15 @@ from workbench.pack import WORK
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TARGET = WORK / "captured" / "smolvlm_qkv.safetensors"
-KEPT = {0: "tower.0", 5: "tower.5", 11: "tower.11", 12: "text.0", 20: "text.8", 30: "text.18", 41: "text.29"}
+KEPT = {
+    0: "encoder.0",
+    5: "encoder.5",
+    11: "encoder.11",
+    12: "text.0",
+    20: "text.8",
+    30: "text.18",
+    41: "text.29",
+}
 
 
 def main() -> None:
@@ -30,7 +38,7 @@ def main() -> None:
     with torch.inference_mode(), patch("torch.nn.functional.scaled_dot_product_attention", record):
         model(**processor(text=text, images=[data.astronaut()], return_tensors="pt"))
     tensors = {
-        f"{layer}.{name}": (x[:, ::3] if layer.startswith("tower") else x).bfloat16().contiguous()
+        f"{layer}.{name}": (x[:, ::3] if layer.startswith("encoder") else x).bfloat16().contiguous()
         for index, layer in KEPT.items()
         for name, x in zip("qkv", calls[index], strict=True)
     }

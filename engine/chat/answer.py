@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .grammar import Grammar
 from ..request import FinishReason, Request
+from .grammar import Grammar
 from .thinking import Thinking
 
 
@@ -19,7 +19,7 @@ class Vocabulary:
     logit_width: int
     stops: frozenset[int]
     thinking: Thinking
-    suppressed: frozenset[int]  # by the model's maker: Gemma 4 12B would write its markers for pictures and sound
+    suppressed: frozenset[int]  # by the model's maker: Gemma 4 12B would write its markers for images and audio
 
     @cached_property
     def sayable(self) -> np.ndarray | None:
@@ -95,9 +95,11 @@ class Answer:
             self._thinks = True
         else:
             self._said.append(token)
-        if self._grammar and self._grammar.failure:  # like any cut answer, and the rest of the batch goes on
+        if self._grammar and self._grammar.failure:  # like any truncated answer, and the rest of the batch goes on
             self.finish_reason = "length"
-            self.notes.append(f"The answer was cut, since json_schema is too hard to follow: {self._grammar.failure}.")
+            self.notes.append(
+                f"The answer was truncated, since json_schema is too hard to follow: {self._grammar.failure}."
+            )
         if self.finish_reason is None and len(self.tokens) >= self._max_tokens:
             self.finish_reason = "length"
         if self.finish_reason and self._thinks:

@@ -9,16 +9,16 @@ from PIL.Image import Image
 from torch import Tensor
 
 from ...errors import FoveaError
-from .answer import Answer, Vocabulary
-from ..media.budget import Budget, Size, budget_for
-from .grammar import Grammars, schema_text
 from ..limits import MAX_PROMPT_TOKENS, typed, validate
+from ..loading.weights import tokenizer_of
+from ..media.budget import Budget, Size, budget_for
+from ..request import Clip, Request
+from .answer import Answer, Vocabulary
+from .grammar import Grammars, schema_text
 from .literals import Literals
 from .prompt_media import Media, Part, Scaling, text_part
 from .template import Message, Template
-from ..request import Clip, Request
 from .thinking import Thinking
-from ..loading.weights import tokenizer_of
 
 # Some releases leave their end of turn out of their generation config, or ship none.
 _ENDS_OF_TURN = ("<|im_end|>", "<|endoftext|>", "<end_of_turn>", "<turn|>", "<end_of_utterance>")
@@ -32,7 +32,7 @@ class Prompt:
     max_tokens: int  # the request's, or what is left of the context
     frames: int
     seen_sizes: tuple[Size, ...]
-    media_key: str  # a digest of the pixels and the budget; "" without pictures or video
+    media_key: str  # a digest of the pixels and the budget; "" without images or video
     thinks: bool  # the prompt ends inside the reasoning
     schema: str
     notes: list[str]
@@ -70,7 +70,7 @@ class Prompter:
         self._check(request)
         thinks = self._thinking.wanted(request.thinking)
         if schema := schema_text(request.json_schema):
-            self._grammars.start(schema)  # refuses a bad one before any picture is read
+            self._grammars.start(schema)  # refuses a bad one before any image is read
         budget = self._budget(request)
         media = Media(budget, self._check_room, compact)
         hidden: list[str] = []
@@ -117,8 +117,8 @@ class Prompter:
         for question in _questions(request):
             texts += [question.prompt, str(question.json_schema)]
             tokens += 32
-            for picture in question.images:
-                size = picture.size if isinstance(picture, Image) and min(picture.size) else large
+            for image in question.images:
+                size = image.size if isinstance(image, Image) and min(image.size) else large
                 tokens += 8 + budget.tokens(budget.seen(size, budget.pixels))
             if (video := question.video) is not None:
                 frames = min(question.max_frames, len(video.frames) if isinstance(video, Clip) else math.inf)
@@ -135,17 +135,17 @@ class Prompter:
         validate(request)
         for question in _questions(request):
             if not self._sees and (question.images or question.video is not None):
-                raise FoveaError("This model reads only text. Remove the pictures or video, or load a vision model.")
+                raise FoveaError("This model reads only text. Remove the images or video, or load a vision model.")
             if not self._hears and question.audio is not None:
                 raise FoveaError("This model cannot hear. Remove the audio, or load Gemma 4 E2B, E4B or 12B.")
         if self._model_type == "paligemma" and (not request.images or request.video is not None):
-            raise FoveaError("PaliGemma answers only about pictures. Give it a picture and no video.")
+            raise FoveaError("PaliGemma answers only about images. Give it an image and no video.")
 
     def _check_room(self, tokens: int) -> None:
         if tokens >= (room := min(self._context, MAX_PROMPT_TOKENS)):
             raise FoveaError(
                 f"The prompt needs {tokens:,} tokens or more, and the context holds {room:,}. "
-                "Lower max_megapixels or max_frames, give fewer pictures, or shorten the text or the history."
+                "Lower max_megapixels or max_frames, give fewer images, or shorten the text or the history."
             )
 
     def _budget(self, request: Request) -> Budget:
@@ -159,8 +159,8 @@ class Prompter:
             # The grammar only forbids tokens. To choose well among the rest, the model has to read the schema.
             text = f"{text}\n\nAnswer in JSON, following this schema: {schema}".lstrip()
         words = [text_part(self._literals.hide(text, hidden))] if text else []
-        # Gemma's model card: pictures before the text, sound after it.
-        return [*media.pictures_of(request), *media.video_of(request), *words, *media.sound_of(request)]
+        # Gemma's model card: images before the text, audio after it.
+        return [*media.images_of(request), *media.video_of(request), *words, *media.audio_of(request)]
 
     def _process(self, text: str, media: Media) -> dict[str, Tensor]:
         start = self._tokenizer.bos_token

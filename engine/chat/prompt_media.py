@@ -1,4 +1,4 @@
-"""Reads the pictures, videos and sounds of a conversation, and lays them out for the processor."""
+"""Reads the images, videos and audio of a conversation, and lays them out for the processor."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -12,12 +12,12 @@ from torch import Tensor
 from transformers.video_utils import VideoMetadata
 
 from ...errors import FoveaError
-from ..media.budget import MEGAPIXEL, Budget, Frames, Size
 from ..limits import MAX_VIDEO_MEGAPIXELS
-from ..media.images import as_rgb
 from ..media.audio import as_heard
-from ..request import Request
+from ..media.budget import MEGAPIXEL, Budget, Frames, Size
+from ..media.images import as_rgb
 from ..media.video import sample
+from ..request import Request
 
 Part = dict[str, str]  # of a message, in the form that chat templates read
 
@@ -26,11 +26,11 @@ _TICKS = 1000  # processors want frame numbers and a rate; at this rate, any tim
 
 @dataclass(frozen=True)
 class Scaling:
-    """The processor's last steps, left to the device: a picture then takes an eighth of the bytes to make and copy."""
+    """The processor's last steps, left to the device: an image then takes an eighth of the bytes to make and copy."""
 
     mean: Tensor
     spread: Tensor
-    repeats: int  # Qwen's patches span two frames, so a picture stands in each of them twice
+    repeats: int  # Qwen's patches span two frames, so an image stands in each of them twice
 
     @classmethod
     def of(cls, processor: Any, repeats: int) -> "Scaling":
@@ -50,21 +50,21 @@ class Media:
         self._check_room = check_room
         self._compact = compact and budget.planar_patches
         self._digest = hashlib.sha256(str(budget.pixels).encode())
-        self._pictures: list[Tensor] = []
+        self._images: list[Tensor] = []
         self._clips: list[Frames] = []
-        self._sounds: list[np.ndarray] = []
+        self._audios: list[np.ndarray] = []
         self._tokens = 0
         self.frames = 0
         self.notes: list[str] = []
         self.unscaled: dict[str, Scaling] = {}
         self.seen_sizes: list[Size] = []
 
-    def pictures_of(self, request: Request) -> list[Part]:
+    def images_of(self, request: Request) -> list[Part]:
         budget = self._budget
         for source in request.images:
-            picture = budget.fitted(as_rgb(source, max(budget.pixels, MEGAPIXEL)), budget.pixels)
-            self._pictures.append(self._pixels([picture])[0])
-            self.seen_sizes.append(budget.seen(picture.size, budget.pixels))
+            image = budget.fitted(as_rgb(source, max(budget.pixels, MEGAPIXEL)), budget.pixels)
+            self._images.append(self._pixels([image])[0])
+            self.seen_sizes.append(budget.seen(image.size, budget.pixels))
             self._count(1, budget.tokens(self.seen_sizes[-1]))
         return [{"type": "image"} for _ in request.images]
 
@@ -77,7 +77,7 @@ class Media:
                 f"The frames of a video may hold {MAX_VIDEO_MEGAPIXELS} megapixels in all. "
                 "Lower max_frames or max_megapixels."
             )
-        # A model with one picture size may see more of a frame than the budget asks.
+        # A model with one image size may see more of a frame than the budget asks.
         square = budget.seen((4096, 4096), budget.frame_pixels)
         clip = sample(request.video, request.max_frames, max(budget.frame_pixels, square[0] * square[1]))
         seen = budget.seen(clip.frames[0].size, budget.frame_pixels)
@@ -90,38 +90,38 @@ class Media:
             self._clips.append((self._pixels(frames, "video"), clip.times))
             line = budget.time_line(clip.times)
             return [{"type": "video"}, *([text_part(line)] if line else [])]
-        self._pictures.extend(self._pixels(frames))
+        self._images.extend(self._pixels(frames))
         return [part for time in clip.times for part in (text_part(f"Frame at {time:.2f} s:"), {"type": "image"})]
 
-    def sound_of(self, request: Request) -> list[Part]:
+    def audio_of(self, request: Request) -> list[Part]:
         if request.audio is None:
             return []
         processor = self._budget.processor
         longest = processor.audio_seq_length * processor.audio_ms_per_token / 1000
-        self._sounds.append(as_heard(request.audio, processor.feature_extractor.sampling_rate, longest))
+        self._audios.append(as_heard(request.audio, processor.feature_extractor.sampling_rate, longest))
         return [{"type": "audio"}]
 
     def arguments(self, text: str) -> dict[str, Any]:
         """The keywords of the processor's call, for the rendered conversation."""
         processor = self._budget.processor
         arguments: dict[str, Any] = {}
-        if self._pictures:
-            options = self._budget.picture_options() | self._layout("pixel_values", processor.image_processor)
-            arguments |= {"images": [self._pictures], "images_kwargs": options}
+        if self._images:
+            options = self._budget.image_options() | self._layout("pixel_values", processor.image_processor)
+            arguments |= {"images": [self._images], "images_kwargs": options}
         if self._clips:
             text, clips = self._budget.with_videos(text, self._clips)
             options = self._budget.video_options() | self._layout("pixel_values_videos", processor.video_processor)
             options |= {"do_sample_frames": False, "video_metadata": [_metadata(times) for _, times in clips]}
             arguments |= {"videos": [pixels for pixels, _ in clips], "videos_kwargs": options}
-        if self._sounds:
-            arguments |= {"audio": self._sounds, "audio_kwargs": {"padding": "longest", "return_tensors": "pt"}}
+        if self._audios:
+            arguments |= {"audio": self._audios, "audio_kwargs": {"padding": "longest", "return_tensors": "pt"}}
         return arguments | {"text": [text]}
 
     def key(self) -> str:
-        """The same for any two prompts that give the tower the same pixels."""
+        """The same for any two prompts that give the vision encoder the same pixels."""
         return self._digest.hexdigest() if self.frames else ""
 
-    def _pixels(self, frames: list[Image], role: str = "pictures") -> Tensor:
+    def _pixels(self, frames: list[Image], role: str = "images") -> Tensor:
         """(frames, 3, height, width). Pillow is slow to hand over its pixels, so the digest shares this one copy."""
         # Cutting patches out of whole planes is over twice as fast as out of interleaved channels.
         planes = [np.frombuffer(frame.tobytes("raw", band), np.uint8) for frame in frames for band in "RGB"]

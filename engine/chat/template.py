@@ -10,7 +10,7 @@ from .prompt_media import Part, text_part
 
 Message = tuple[str, list[Part]]  # a role, and what it says
 
-_PLACE_PICTURES_THEMSELVES = ("blip-2", "instructblip", "florence2")
+_PLACE_IMAGES_THEMSELVES = ("blip-2", "instructblip", "florence2")
 _TUNED_TO_CHAT = ("qwen", "gemma", "idefics3", "smolvlm")
 _PROBE = "Qz7"
 
@@ -21,8 +21,8 @@ class Template:
         source = getattr(processor, "chat_template", None) or tokenizer.chat_template
         self.source: str | None = source.get("default") if isinstance(source, dict) else source
         self._takes_parts = processor is not tokenizer
-        places_pictures = model_type in _PLACE_PICTURES_THEMSELVES
-        self._picture_mark = "" if places_pictures else str(getattr(processor, "image_token", ""))
+        places_images = model_type in _PLACE_IMAGES_THEMSELVES
+        self._image_mark = "" if places_images else str(getattr(processor, "image_token", ""))
         self._lacks_template = self.source is None and model_type.startswith(_TUNED_TO_CHAT)
         self._system_form = self._find_system_form() if self.source else None
 
@@ -50,15 +50,15 @@ class Template:
         return []
 
     def _render_plain(self, system: str, messages: Sequence[Message]) -> str:
-        """For a model that was not tuned to chat, such as PaliGemma: the pictures, then the text."""
+        """For a model that was not tuned to chat, such as PaliGemma: the images, then the text."""
         (_, parts), *later = messages
         if later:
             raise FoveaError("This model has no chat template, so it cannot follow a conversation. Remove history.")
         kinds = [part["type"] for part in parts]
         if {"video", "audio"} & set(kinds):
-            raise FoveaError("This model has no chat template, so it takes only pictures. Use its instruct release.")
+            raise FoveaError("This model has no chat template, so it takes only images. Use its instruct release.")
         texts = [system, *(part.get("text", "") for part in parts)]
-        return self._picture_mark * kinds.count("image") + "\n".join(filter(None, texts))
+        return self._image_mark * kinds.count("image") + "\n".join(filter(None, texts))
 
     def _content(self, parts: list[Part]) -> str | list[Part]:
         return parts if self._takes_parts else "".join(part["text"] for part in parts)

@@ -67,8 +67,8 @@ class Decoder:
         return [layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention)]
 
     @cached_property
-    def memory_owners(self) -> dict[int, Attention | DeltaRule]:
-        return {index: layer.mixer for index, layer in enumerate(self.layers) if layer.mixer.memory == index}
+    def cache_owners(self) -> dict[int, Attention | DeltaRule]:
+        return {index: layer.mixer for index, layer in enumerate(self.layers) if layer.mixer.cache == index}
 
     @cached_property
     def norms(self) -> list[Norm]:
@@ -76,7 +76,7 @@ class Decoder:
         return [*(layer.mixer_norm for layer in self.layers), self.norm]
 
     def row_bytes(self, capacity: int) -> int:
-        layouts = (mixer.layout(capacity, self.dtype) for mixer in self.memory_owners.values())
+        layouts = (mixer.layout(capacity, self.dtype) for mixer in self.cache_owners.values())
         return sum(prod(shape) * dtype.itemsize for layout in layouts for shape, dtype in layout)
 
     def __call__(self, step: Step) -> None:

@@ -11,14 +11,14 @@ from ...kernels.reference.decode_attention import scratch_for
 from ...kernels.reference.delta import conv_step, delta_step
 from ...kernels.reference.norm import Norm
 from ...kernels.reference.rope_cache import rope_cache
-from .step import HeadShape, Memory, Step
+from .step import HeadShape, LayerCache, Step
 
-MemoryLayout = tuple[tuple[tuple[int, ...], torch.dtype], ...]
+CacheLayout = tuple[tuple[tuple[int, ...], torch.dtype], ...]
 
 
 @dataclass(frozen=True)
 class Attention:
-    memory: int  # the layer whose cache this one reads
+    cache: int  # the layer whose cache this one reads
     qkv: Matrix  # queries, then keys unless they are shared, then values unless the keys serve as them
     output: Matrix
     shape: HeadShape
@@ -36,7 +36,7 @@ class Attention:
         q_width = 2 * heads if self.output_gate else heads
         q, kv = projected[:, : q_width : q_width // heads], projected[:, q_width:]
         k, v = (kv[:, :kv_heads], kv[:, -kv_heads:]) if kv.shape[1] else (None, None)
-        keys, values = step.memories[self.memory]
+        keys, values = step.caches[self.cache]
         cos, sin = step.tables[self.rope]
         turned, mixed = step.buffer("q", heads, dim), step.buffer("mixed", heads, dim)
         norms = self.q_norm, self.k_norm, self.v_norm
@@ -48,13 +48,13 @@ class Attention:
             step.run(gated, gate.flatten(1), mixed.flatten(1), "sigmoid", mixed.flatten(1))
         return step.project(mixed.flatten(1), self.output, "update")
 
-    def layout(self, capacity: int, dtype: torch.dtype) -> MemoryLayout:
+    def layout(self, capacity: int, dtype: torch.dtype) -> CacheLayout:
         _, kv_heads, dim = self.shape
         return (((kv_heads, min(capacity, self.window or capacity), dim), dtype),) * 2
 
-    def remember(self, memory: Memory, prefilled: Memory, length: int) -> None:
+    def remember(self, cache: LayerCache, prefilled: LayerCache, length: int) -> None:
         """Move one row's prefilled keys and values, which end at its last token, into its rings."""
-        for ring, source in zip(memory, prefilled, strict=True):
+        for ring, source in zip(cache, prefilled, strict=True):
             slots = ring.shape[1]
             kept = min(length, slots, source.shape[1])
             start = (length - kept) % slots
@@ -67,7 +67,7 @@ class Attention:
 
 @dataclass(frozen=True)
 class DeltaRule:
-    memory: int
+    cache: int
     inputs: Matrix  # queries, keys, values, output gate
     rates: Matrix  # write strength, decay
     output: Matrix
@@ -79,7 +79,7 @@ class DeltaRule:
 
     def __call__(self, step: Step) -> Tensor:
         channels = len(self.convolution)
-        recent, recurrent = step.memories[self.memory]
+        recent, recurrent = step.caches[self.cache]
         projected = step.project(step.normed, self.inputs, "delta inputs")
         qkv, mixed = step.buffer("convolved", channels), step.buffer("recalled", self.output.columns)
         step.run(conv_step, projected[:, :channels], self.convolution, recent, qkv)
@@ -87,9 +87,9 @@ class DeltaRule:
         step.run(delta_step, qkv, gate, rates, self.decay_log, self.decay_bias, self.norm, recurrent, mixed)
         return step.project(mixed, self.output, "update")
 
-    def layout(self, capacity: int, dtype: torch.dtype) -> MemoryLayout:
+    def layout(self, capacity: int, dtype: torch.dtype) -> CacheLayout:
         return (tuple(self.convolution.shape), dtype), (self.shape, torch.float32)
 
-    def remember(self, memory: Memory, prefilled: Memory, length: int) -> None:
-        for target, source in zip(memory, prefilled, strict=True):
+    def remember(self, cache: LayerCache, prefilled: LayerCache, length: int) -> None:
+        for target, source in zip(cache, prefilled, strict=True):
             target.copy_(source)

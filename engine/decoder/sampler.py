@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.dispatch import Kernels
-from ...kernels.reference import sample as twin
+from ...kernels.reference import sample as reference
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,11 @@ class Sampler:
             host = torch.zeros(rows, columns, dtype=dtype, pin_memory=device.type == "cuda")
             return host, torch.zeros_like(host, device=device)
 
-        self._host_settings, self._settings = pair(twin.COLUMNS, torch.float32)
+        self._host_settings, self._settings = pair(reference.COLUMNS, torch.float32)
         self._host_allowed, self._allowed = pair(-(-vocabulary // 32), torch.int32)
         self._host_picked, self._picked = pair(2, torch.int64)
         self._seen = torch.zeros(rows, vocabulary, dtype=torch.uint8, device=device)
-        self._scratch = twin.scratch_for(rows, vocabulary, device)
+        self._scratch = reference.scratch_for(rows, vocabulary, device)
         self._samplings = [Sampling()] * rows
         for row in range(rows):
             self.configure(row, Sampling())
@@ -51,7 +51,7 @@ class Sampler:
         self._samplings[row] = sampling
         top_k = min(sampling.top_k or self._vocabulary, self._vocabulary)
         values = sampling.temperature, top_k, sampling.top_p, sampling.min_p, sampling.repetition_penalty, 0, 0
-        self._host_settings.numpy()[row, : twin.MASKED + 1] = values
+        self._host_settings.numpy()[row, : reference.MASKED + 1] = values
         if prompt is not None and sampling.repetition_penalty != 1:
             self._seen[row].zero_().index_fill_(0, prompt[prompt < self._vocabulary].to(self._seen.device), 1)
 
@@ -59,21 +59,21 @@ class Sampler:
         """Start drawing a token for each row, given its position and the bits of its allowed tokens."""
         count, settings = len(logits), self._host_settings.numpy()
         for row, (position, allowed) in rows.items():
-            settings[row, twin.UNIFORM] = self._samplings[row].uniform(position)
-            settings[row, twin.MASKED] = allowed is not None
+            settings[row, reference.UNIFORM] = self._samplings[row].uniform(position)
+            settings[row, reference.MASKED] = allowed is not None
             if allowed is not None:
                 self._host_allowed.numpy()[row] = allowed
         self._settings.copy_(self._host_settings, non_blocking=True)
-        if settings[:, twin.MASKED].any():
+        if settings[:, reference.MASKED].any():
             self._allowed[:count].copy_(self._host_allowed[:count], non_blocking=True)
 
-        widest = int(settings[:count, twin.TOP_K].max())
+        widest = int(settings[:count, reference.TOP_K].max())
         given = logits, self._settings[:count], self._allowed[:count], self._seen[:count]
-        if widest <= twin.MOST_CANDIDATES:
-            candidates = min(twin.MOST_CANDIDATES, self._vocabulary)
-            self._kernels(twin.sample, *given, candidates, self._scratch[:count], self._picked[:count])
+        if widest <= reference.MOST_CANDIDATES:
+            candidates = min(reference.MOST_CANDIDATES, self._vocabulary)
+            self._kernels(reference.sample, *given, candidates, self._scratch[:count], self._picked[:count])
         else:
-            twin.sample(*given, widest, self._scratch[:count], self._picked[:count])
+            reference.sample(*given, widest, self._scratch[:count], self._picked[:count])
         self._host_picked.copy_(self._picked, non_blocking=self._arrived is not None)
         if self._arrived:
             self._arrived.record()

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...kernels.dispatch import Kernels, Operation
 from .graph import captured
 from .layers import Decoder
-from .step import Buffers, HeadShape, Memory, Step
+from .step import Buffers, HeadShape, LayerCache, Step
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Prefilled:
     """One prompt after its forward pass."""
 
     logits: Tensor
-    memories: Mapping[int, Memory]
+    caches: Mapping[int, LayerCache]
     length: int
     next_position: int  # differs from the length under M-RoPE
 
@@ -33,13 +33,13 @@ class DecodeState:
         self.logits = self.buffers.per_row("logits", decoder.head.rows)
         self.hidden = self.buffers.per_row("hidden", decoder.head.columns)
         self.tables = {name: decoder.rope_table(name, capacity) for name in {each.rope for each in decoder.attentions}}
-        self.memories: dict[int, Memory] = {}
-        for index, mixer in decoder.memory_owners.items():
+        self.caches: dict[int, LayerCache] = {}
+        for index, mixer in decoder.cache_owners.items():
             first, second = (
                 torch.zeros(rows, *shape, dtype=dtype, device=device)
                 for shape, dtype in mixer.layout(capacity, decoder.dtype)
             )
-            self.memories[index] = first, second
+            self.caches[index] = first, second
         # Length, position, and whether the row advances. Padded, so that each line is aligned for the kernels.
         self.counters = torch.zeros(3, -(-rows // 4) * 4, dtype=torch.int32, device=device)
         self.counters[0] = 1
@@ -66,17 +66,17 @@ class DecodeState:
         return None
 
     def admit(self, row: int, prefilled: Prefilled) -> None:
-        for index, mixer in self.decoder.memory_owners.items():
-            first, second = self.memories[index]
-            mixer.remember((first[row], second[row]), prefilled.memories[index], prefilled.length)
+        for index, mixer in self.decoder.cache_owners.items():
+            first, second = self.caches[index]
+            mixer.remember((first[row], second[row]), prefilled.caches[index], prefilled.length)
         self.logits[row] = prefilled.logits
         self._set_counters(row, prefilled.length, prefilled.next_position - 1, 1)
 
     def release(self, row: int, poisoned: bool = False) -> None:
         self._set_counters(row, 1, 0, 0)
         if poisoned:  # attention may multiply unused slots by zero, which keeps a NaN
-            for memory in self.memories.values():
-                for tensor in memory:
+            for cache in self.caches.values():
+                for tensor in cache:
                     tensor[row].zero_()
 
     def bucket(self, rows: int) -> int:
@@ -110,7 +110,7 @@ class DecodeState:
             lengths=self.counters[0, :rows],
             positions=self.counters[1, :rows],
             tables=self.tables,
-            memories={index: (first[:rows], second[:rows]) for index, (first, second) in self.memories.items()},
+            caches={index: (first[:rows], second[:rows]) for index, (first, second) in self.caches.items()},
             per_layer_inputs=None if self.per_layer_inputs is None else self.per_layer_inputs[:rows],
         )
 

@@ -12,7 +12,9 @@ from ...kernels.reference.linear import linear
 from ...kernels.reference.norm import Norm, add_norm, rms_norm
 
 HeadShape = tuple[int, int, int]  # query heads, KV heads, head dim
-Memory = tuple[Tensor, Tensor]  # what a layer keeps per row: keys and values, or recent inputs and a recurrent state
+LayerCache = tuple[
+    Tensor, Tensor
+]  # what a layer keeps per row: keys and values, or recent inputs and a recurrent state
 
 
 class Buffers:
@@ -48,7 +50,7 @@ class Step:
     lengths: Tensor
     positions: Tensor
     tables: Mapping[str, tuple[Tensor, Tensor]]
-    memories: Mapping[int, Memory]
+    caches: Mapping[int, LayerCache]
     per_layer_inputs: Tensor | None
 
     def buffer(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:

@@ -6,7 +6,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 # The report's key, the panel's title, which way is better, and how a value is written.
 _PANELS = (
-    ("vision_ms", "Tower, ms", "lower", "{:,.1f}"),
+    ("vision_ms", "Vision, ms", "lower", "{:,.1f}"),
     ("prefill_ms", "Prefill, ms", "lower", "{:,.1f}"),
     ("tokens_per_second", "Decode, tokens/s", "higher", "{:,.1f}"),
     ("peak_vram_gib", "Peak VRAM, GiB", "lower", "{:.2f}"),
@@ -28,9 +28,9 @@ def bar_chart(report: dict[str, Any]) -> Image.Image:
             line = line[:-4] + "..."
         draw.text((x, y), line, colour, font, anchor="lm")
 
-    picture = " x ".join(map(str, report["picture"]))
+    image = " x ".join(map(str, report["picture"]))
     write(_MARGIN, 32, f"{report['card']['name']}: {report['model']}", 22)
-    write(_MARGIN, 62, f"{report['precision']}, a {picture} picture, errors against {report['reference']}", 14, _FAINT)
+    write(_MARGIN, 62, f"{report['precision']}, a {image} image, errors against {report['reference']}", 14, _FAINT)
     rows = {name: _TOP + _ROW * index + _ROW / 2 for index, name in enumerate(results)}
     for name, y in rows.items():
         write(_MARGIN, y, name)

@@ -1,4 +1,4 @@
-"""Times every attention backend on the user's own card, model and picture."""
+"""Times every attention backend on the user's own GPU, model and image."""
 
 from contextlib import closing
 from statistics import median
@@ -12,19 +12,19 @@ from ...errors import FoveaError
 from ...kernels.profiles.gpu import describe
 from ...patches.attention.names import CHOICES
 from ...patches.attention.priority import cannot_run
-from .machine import machine_facts
 from ..request import Request
 from ..runtime.generation import Watch
 from ..vlm import Vlm
+from .machine import machine_facts
 
 _TOKENS = 32
 _TIMED_RUNS = 3
 
 
-def compare_backends(vlm: Vlm, picture: Image, watch: Watch | None = None) -> dict[str, Any]:
+def compare_backends(vlm: Vlm, image: Image, watch: Watch | None = None) -> dict[str, Any]:
     """`watch` is told the backend's number in place of the request's, from 0 to 5."""
     weights = vlm.weights
-    request = Request("Describe this picture in detail.", images=[picture], max_tokens=_TOKENS, sampling="greedy")
+    request = Request("Describe this picture in detail.", images=[image], max_tokens=_TOKENS, sampling="greedy")
     results: dict[str, dict[str, Any]] = {}
     logits: dict[str, Tensor] = {}
     errors = []
@@ -43,14 +43,14 @@ def compare_backends(vlm: Vlm, picture: Image, watch: Watch | None = None) -> di
             weights.resident.clear()  # its graphs and caches would count towards the next one's memory
     if not logits:
         raise FoveaError(errors[0])
-    # Eager attention holds every score in memory, which a large picture may not allow.
+    # Eager attention holds every score in memory, which a large image may not allow.
     reference = next(choice for choice in ("eager", "sdpa", *logits) if choice in logits)
     for choice, found in logits.items():
         results[choice]["error"] = float((found - logits[reference]).norm() / logits[reference].norm())
     return {
         "model": weights.name,
         "precision": weights.precision,
-        "picture": list(picture.size),
+        "picture": list(image.size),
         **machine_facts(weights.device),
         "reference": reference,
         "backends": results,

@@ -1,4 +1,4 @@
-"""`fovea doctor`: every kernel's self-check on the user's own card, with no model."""
+"""`fovea doctor`: every kernel's self-check on the user's own GPU, with no model."""
 
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -23,7 +23,7 @@ _PHASES = {H72: ("vision",), SPLIT_KV: ("decode",), SDPA: ("vision", "prefill", 
 
 
 def diagnose(device: str = "auto") -> dict[str, Any]:
-    """`ok` is false if any check fails, or if Triton does not launch on an NVIDIA or AMD card."""
+    """`ok` is false if any check fails, or if Triton does not launch on an NVIDIA or AMD GPU."""
     place = resolve_device(device)
     gpu, no_triton = describe(place), triton_problem(place)
     dtype = torch.float32 if gpu.vendor == "cpu" else torch.bfloat16 if gpu.bf16 else torch.float16
@@ -77,6 +77,6 @@ def _operation_checks(device: torch.device, dtype: torch.dtype) -> Iterator[Chec
     """One entry an operation, with the first of its samples that fails."""
     problems: dict[str, str | None] = {}
     for module in iter_modules(samples.__path__):
-        for twin, arguments in import_module(f"{samples.__name__}.{module.name}").samples(device, dtype):
-            problems[twin.__name__] = problems.get(twin.__name__) or attempt(mismatch, twin, *arguments)
+        for reference, arguments in import_module(f"{samples.__name__}.{module.name}").samples(device, dtype):
+            problems[reference.__name__] = problems.get(reference.__name__) or attempt(mismatch, reference, *arguments)
     yield from problems.items()

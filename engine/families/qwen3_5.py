@@ -26,7 +26,7 @@ def read_layer(read: Reader, index: int) -> Layer:
 def _delta_rule(read: Reader, index: int) -> DeltaRule:
     module, config = read.text.layers[index].linear_attn, read.config
     return DeltaRule(
-        memory=index,
+        cache=index,
         inputs=read.matrix(module.in_proj_qkv, module.in_proj_z),
         rates=read.matrix(module.in_proj_b, module.in_proj_a),
         output=read.matrix(module.out_proj),

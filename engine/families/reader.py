@@ -88,7 +88,7 @@ class Reader:
             if hasattr(module, f"{name}_norm")
         }
         return Attention(
-            memory=index if source is None else source,
+            cache=index if source is None else source,
             qkv=self.matrix(*projections),
             output=self.matrix(module.o_proj),
             shape=(self.config.num_attention_heads, owner.k_proj.out_features // module.head_dim, module.head_dim),

@@ -6,10 +6,7 @@ import torch
 
 from ...patches.quantised.matrices import UnknownWeights, matrix_of
 from ..decoder.layers import Decoder
-from . import gemma3
-from . import gemma4
-from . import qwen
-from . import qwen3_5
+from . import gemma3, gemma4, qwen, qwen3_5
 from .reader import Declined, Reader
 
 FAMILIES = {model_type: family for family in (qwen, qwen3_5, gemma3, gemma4) for model_type in family.MODEL_TYPES}

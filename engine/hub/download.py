@@ -1,7 +1,7 @@
 """Fetches the files that a model needs from the hub.
 
 huggingface-hub supplies the listing, the token, the mirror and the connection. The bytes are copied here, because its
-own download starts a cut-off file again from nothing, and cannot be cancelled from its progress bar under Xet.
+own download starts a truncated file again from nothing, and cannot be cancelled from its progress bar under Xet.
 """
 
 import hashlib
@@ -92,7 +92,7 @@ def _is_there(file: _File, folder: Path) -> bool:
 
 
 def _refuse_to_replace(files: list[_File], folder: Path) -> None:
-    """Only cut-off weights are fetched again. Any other file that differs from the hub's is the user's work."""
+    """Only truncated weights are fetched again. Any other file that differs from the hub's is the user's work."""
     for file in files:
         path = folder / file.name
         if path.exists() and not _is_there(file, folder) and (path.suffix != ".safetensors" or is_whole(path)):

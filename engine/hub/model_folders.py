@@ -44,7 +44,7 @@ def flaw(folder: Path) -> str | None:
         config = json.loads((folder / "config.json").read_bytes())
         weights = [WEIGHTS] if WEIGHTS in names else shards(folder)
         if short := [name for name in weights if not is_whole(folder / name)]:
-            return f"{short[0]} is cut off or damaged"
+            return f"{short[0]} is truncated or damaged"
         if not any(any(folder.glob(pattern)) for pattern in _TOKENIZERS):
             return "tokenizer.json is missing"
         if "vision_config" in config and not any((folder / name).exists() for name in _PROCESSORS):

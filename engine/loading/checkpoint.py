@@ -71,7 +71,9 @@ def lazy_state(
                 # A mapped file would keep every page that was read in this process's memory.
                 holder = opened.enter_context(safe_open(file, framework="pt", backend="pread"))
             except (SafetensorError, OSError) as error:
-                raise FoveaError(f"{file} is cut off or damaged ({error}). Delete it and download it again.") from error
+                raise FoveaError(
+                    f"{file} is truncated or damaged ({error}). Delete it and download it again."
+                ) from error
             holders.update(dict.fromkeys(holder.keys(), holder))
         yield {key: Stored(read, key) for key in holders if not (fp8_block and key.endswith(_SCALE_SUFFIX))}
 

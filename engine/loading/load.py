@@ -11,8 +11,8 @@ import transformers
 from ...errors import FoveaError
 from ...kernels.profiles.gpu import describe
 from ...patches.vision.forwards import QWEN_FAMILIES
-from .checkpoint import lazy_state, weight_files
 from ..hub.model_folders import stamp
+from .checkpoint import lazy_state, weight_files
 from .precision import Plan, plan
 from .streaming import stream_model
 from .weights import Weights, tokenizer_of
@@ -64,7 +64,7 @@ def _load_processor(folder: Path, chosen: Plan) -> Any:
             f"The tokenizer or processor in {folder} cannot be loaded ({type(error).__name__}: {error}). "
             "Copy its files from the original model, or download it again."
         ) from error
-    # Without their files, transformers makes a tokenizer with no vocabulary, or leaves the pictures' part out.
+    # Without their files, transformers makes a tokenizer with no vocabulary, or leaves the images' part out.
     tokenizer = tokenizer_of(processor)
     if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:
         raise FoveaError(
@@ -72,7 +72,7 @@ def _load_processor(folder: Path, chosen: Plan) -> Any:
         )
     if not (chosen.architecture.text_only or hasattr(processor, "image_processor")):
         raise FoveaError(
-            f"transformers finds no processor for both pictures and text in {folder}. If its processor files are "
+            f"transformers finds no processor for both images and text in {folder}. If its processor files are "
             "missing, copy them from the original model. Otherwise this model takes no prompt: choose another."
         )
     if stranger := _of_another_model(processor, chosen.architecture.config):

@@ -6,16 +6,16 @@ from pathlib import Path
 import torch
 
 from ...errors import FoveaError
-from ...kernels.profiles.gpu import describe
 from ...kernels.formats.packing import packed_bytes
+from ...kernels.profiles.gpu import describe
 from ...patches.quantised.quantise import BITS, PER_LAYER_TABLE, bits_by_weight
+from ..runtime.sizing import cache_bytes_per_token
 from .architecture import Architecture, read_architecture
 from .devices import capacity_of
 from .precision_names import PRECISIONS
-from ..runtime.sizing import cache_bytes_per_token
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-# One picture of a megapixel and a long answer.
+# One image of a megapixel and a long answer.
 _CACHED_TOKENS = 2048
 _ACTIVATION_BYTES = 640 << 20
 # What a refusal suggests, with the GiB that each needs in int4.
@@ -97,7 +97,7 @@ class _Sizes:
         tables = {name for name in sizes if name.endswith(PER_LAYER_TABLE)}
         head = self.model.get_output_embeddings()
         if precision == "int4" and head is not None and head.weight is not self.embeddings:
-            # The last resort, which fits an 8B model beside a desktop on a card of 8 GB.
+            # The last resort, which fits an 8B model beside a desktop on a GPU of 8 GB.
             tables |= {name for name, weight in self.model.named_parameters() if weight is self.embeddings}
         if not tables or self.device.type != "cuda" or architecture.library_format:
             return [whole]

@@ -17,11 +17,11 @@ FRAME_SHARE = 4  # a video frame gets a quarter of the budget: at the default, G
 
 
 def budget_for(processor: Any, model_type: str, megapixels: float) -> "Budget":
-    pictures = processor.image_processor
+    images = processor.image_processor
     kind = Budget
-    if model_type.startswith("qwen") and hasattr(pictures, "merge_size"):
+    if model_type.startswith("qwen") and hasattr(images, "merge_size"):
         kind = QwenBudget
-    elif hasattr(pictures, "max_soft_tokens"):
+    elif hasattr(images, "max_soft_tokens"):
         kind = SoftTokenBudget
     elif model_type in ("idefics3", "smolvlm"):
         kind = TileBudget
@@ -33,7 +33,7 @@ def budget_for(processor: Any, model_type: str, megapixels: float) -> "Budget":
 class Budget:
     """For a processor that Fovea does not know: it gets no more than the budget, and may resize again."""
 
-    takes_video = False  # otherwise frames go in as pictures, each after its time
+    takes_video = False  # otherwise frames go in as images, each after its time
     planar_patches = False  # each patch is a row that holds its channels one after another
     most_frames = math.inf  # by its maker's guide
 
@@ -43,7 +43,7 @@ class Budget:
         self.frame_pixels = pixels // FRAME_SHARE
 
     def seen(self, size: Size, pixels: int) -> Size:
-        """The size at which the model sees a picture."""
+        """The size at which the model sees an image."""
         scale = min(1.0, math.sqrt(pixels / math.prod(size)))
         return max(1, int(size[0] * scale)), max(1, int(size[1] * scale))
 
@@ -53,14 +53,14 @@ class Budget:
     def clip_tokens(self, seen: Size, frames: int) -> int:
         return frames * self.tokens(seen)
 
-    def fitted(self, picture: Image, pixels: int) -> Image:
+    def fitted(self, image: Image, pixels: int) -> Image:
         """What the processor is given. Where it can be told the budget, it does the resizing, as in training."""
-        return _resized(picture, self.seen(picture.size, pixels))
+        return _resized(image, self.seen(image.size, pixels))
 
     def fitted_frame(self, frame: Image) -> Image:
         return self.fitted(frame, self.frame_pixels)
 
-    def picture_options(self) -> dict[str, Any]:
+    def image_options(self) -> dict[str, Any]:
         return {}
 
     def video_options(self) -> dict[str, Any]:
@@ -77,11 +77,11 @@ class Budget:
     def notes(self) -> list[str]:
         if self.pixels <= Request.max_megapixels * MEGAPIXEL:
             return []
-        return ["This model's processor chooses its own picture size, so a larger max_megapixels may add no detail."]
+        return ["This model's processor chooses its own image size, so a larger max_megapixels may add no detail."]
 
 
 class FixedBudget(Budget):
-    """Gemma 3 and PaliGemma see every picture as one square."""
+    """Gemma 3 and PaliGemma see every image as one square."""
 
     def seen(self, size: Size, pixels: int) -> Size:
         square = self.processor.image_processor.size
@@ -90,14 +90,14 @@ class FixedBudget(Budget):
     def tokens(self, seen: Size) -> int:
         return int(self.processor.image_seq_length)
 
-    def fitted(self, picture: Image, pixels: int) -> Image:
-        return _reduced(picture, self.seen(picture.size, pixels))
+    def fitted(self, image: Image, pixels: int) -> Image:
+        return _reduced(image, self.seen(image.size, pixels))
 
     def notes(self) -> list[str]:
         if self.pixels == Request.max_megapixels * MEGAPIXEL:
             return []
         width, height = self.seen((1, 1), self.pixels)
-        return [f"max_megapixels has no effect: this model sees every picture at {width}x{height}."]
+        return [f"max_megapixels has no effect: this model sees every image at {width}x{height}."]
 
 
 class TileBudget(Budget):
@@ -118,10 +118,10 @@ class TileBudget(Budget):
         tiles = math.prod(seen) // self.tile**2
         return int(self.processor.image_seq_len) * (tiles + (tiles > 1))
 
-    def fitted(self, picture: Image, pixels: int) -> Image:
-        return _resized(picture, self.seen(picture.size, pixels), Resampling.LANCZOS)
+    def fitted(self, image: Image, pixels: int) -> Image:
+        return _resized(image, self.seen(image.size, pixels), Resampling.LANCZOS)
 
-    def picture_options(self) -> dict[str, Any]:
+    def image_options(self) -> dict[str, Any]:
         return {"do_resize": False, "do_image_splitting": True}
 
     def notes(self) -> list[str]:
@@ -129,7 +129,7 @@ class TileBudget(Budget):
 
 
 class SoftTokenBudget(Budget):
-    """Gemma 4 scales every picture, up or down, to fill one of five token counts."""
+    """Gemma 4 scales every image, up or down, to fill one of five token counts."""
 
     takes_video = True
     most_frames = 60
@@ -150,10 +150,10 @@ class SoftTokenBudget(Budget):
     def tokens(self, seen: Size) -> int:
         return int(math.prod(seen) // self.token_pixels)
 
-    def fitted(self, picture: Image, pixels: int) -> Image:
-        return _reduced(picture, self.seen(picture.size, pixels))
+    def fitted(self, image: Image, pixels: int) -> Image:
+        return _reduced(image, self.seen(image.size, pixels))
 
-    def picture_options(self) -> dict[str, Any]:
+    def image_options(self) -> dict[str, Any]:
         return {"max_soft_tokens": self._count(self.pixels)}
 
     def video_options(self) -> dict[str, Any]:
@@ -178,16 +178,16 @@ class SoftTokenBudget(Budget):
 
 
 class QwenBudget(Budget):
-    """Qwen keeps a picture's size, rounded to whole tokens, between a least and a most number of pixels."""
+    """Qwen keeps an image's size, rounded to whole tokens, between a least and a most number of pixels."""
 
     takes_video = planar_patches = True
     LONGEST_STRIP = 200  # times its breadth; the processor refuses more
 
     def __init__(self, processor: Any, pixels: int) -> None:
         super().__init__(processor, pixels)
-        pictures = processor.image_processor
-        self.side = pictures.patch_size * pictures.merge_size
-        self.least = pictures.size["shortest_edge"]
+        images = processor.image_processor
+        self.side = images.patch_size * images.merge_size
+        self.least = images.size["shortest_edge"]
         self.stamps_frames = hasattr(processor, "vision_start_token")  # from Qwen3-VL on
 
     def seen(self, size: Size, pixels: int) -> Size:
@@ -203,14 +203,14 @@ class QwenBudget(Budget):
     def clip_tokens(self, seen: Size, frames: int) -> int:
         return math.ceil(frames / self.processor.video_processor.temporal_patch_size) * self.tokens(seen)
 
-    def fitted(self, picture: Image, pixels: int) -> Image:
-        picture = _reduced(picture, self.seen(picture.size, pixels))
-        return _resized(picture, self._broadened(picture.size))
+    def fitted(self, image: Image, pixels: int) -> Image:
+        image = _reduced(image, self.seen(image.size, pixels))
+        return _resized(image, self._broadened(image.size))
 
     def fitted_frame(self, frame: Image) -> Image:
         return _resized(frame, self.seen(frame.size, self.frame_pixels))
 
-    def picture_options(self) -> dict[str, Any]:
+    def image_options(self) -> dict[str, Any]:
         return {"size": {"shortest_edge": self._least(self.pixels), "longest_edge": self.pixels}}
 
     def video_options(self) -> dict[str, Any]:
@@ -238,11 +238,11 @@ class QwenBudget(Budget):
         return max(size[0], breadth), max(size[1], breadth)
 
 
-def _resized(picture: Image, size: Size, resampling: Resampling = Resampling.BICUBIC) -> Image:
-    return picture if picture.size == size else picture.resize(size, resampling, reducing_gap=3)
+def _resized(image: Image, size: Size, resampling: Resampling = Resampling.BICUBIC) -> Image:
+    return image if image.size == size else image.resize(size, resampling, reducing_gap=3)
 
 
-def _reduced(picture: Image, seen: Size) -> Image:
-    """A huge picture at a whole fraction of its size, still well above what is seen of it."""
-    factor = min(side // (2 * wanted) for side, wanted in zip(picture.size, seen, strict=True))
-    return picture.reduce(factor) if factor > 1 else picture
+def _reduced(image: Image, seen: Size) -> Image:
+    """A huge image at a whole fraction of its size, still well above what is seen of it."""
+    factor = min(side // (2 * wanted) for side, wanted in zip(image.size, seen, strict=True))
+    return image.reduce(factor) if factor > 1 else image

@@ -1,4 +1,4 @@
-"""Reads a picture as a viewer shows it: upright, in sRGB, on white."""
+"""Reads an image as a viewer shows it: upright, in sRGB, on white."""
 
 import math
 import threading
@@ -28,33 +28,33 @@ _UPRIGHT = {
 }
 _JPEG_START, _JPEG_SCAN, _JPEG_END = b"\xff\xd8\xff", b"\xff\xda", b"\xff\xd9"
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
-_loading = threading.Lock()  # an opened picture may be shared by requests that are prepared on several threads
+_loading = threading.Lock()  # an opened image may be shared by requests that are prepared on several threads
 
 
-def as_rgb(picture: Image.Image | Path | str, enough_pixels: int = 0) -> Image.Image:
-    """The picture in RGB; of an animation, the first frame. A given picture is never changed.
+def as_rgb(image: Image.Image | Path | str, enough_pixels: int = 0) -> Image.Image:
+    """The image in RGB; of an animation, the first frame. A given image is never changed.
 
     With `enough_pixels`, a JPEG file many times that size is decoded at a fraction of it, which is much faster.
     """
-    if not isinstance(picture, Image.Image | Path | str):
-        raise FoveaError(f"A picture must be a PIL image or a file's path, not {type(picture).__name__}.")
-    name = "The picture" if isinstance(picture, Image.Image) else f"The picture {Path(picture).name}"
+    if not isinstance(image, Image.Image | Path | str):
+        raise FoveaError(f"An image must be a PIL image or a file's path, not {type(image).__name__}.")
+    name = "The image" if isinstance(image, Image.Image) else f"The image {Path(image).name}"
     try:
-        if isinstance(picture, Image.Image):
+        if isinstance(image, Image.Image):
             with _loading:
-                _loaded(picture)
-            return _as_shown(picture)
-        with open(picture, "rb") as file:
+                _loaded(image)
+            return _as_shown(image)
+        with open(image, "rb") as file:
             return _as_shown(_decode(file, enough_pixels))
     except FileNotFoundError:
-        raise FoveaError(f"There is no file {picture}. Check the path.") from None
+        raise FoveaError(f"There is no file {image}. Check the path.") from None
     except Image.DecompressionBombError as error:
         raise FoveaError(f"{name} is too large: scale it down. {error}") from error
     except Exception as error:  # Pillow's decoders raise many kinds for a damaged file
         raise FoveaError(f"{name} cannot be read: {error}. Replace it, or save it again as PNG or JPEG.") from error
 
 
-def with_own_pictures(request: Request) -> Request:
+def with_own_images(request: Request) -> Request:
     """With copies of its PIL images as they are now. A bad request is left to fail in its turn."""
     if isinstance(request, Request) and isinstance(request.images, list | tuple):
         with suppress(FoveaError):
@@ -89,7 +89,7 @@ def _decode(file: BinaryIO, enough_pixels: int) -> Image.Image:
 
 
 def _decode_jpeg(data: bytes, enough_pixels: int) -> Image.Image:
-    # Many whole pictures lack only their end marker. Given one, the decoder paints whatever is missing mid-grey.
+    # Many whole images lack only their end marker. Given one, the decoder paints whatever is missing mid-grey.
     unfinished = data.find(_JPEG_END, data.rfind(_JPEG_SCAN)) < 0
     image = JpegImagePlugin.JpegImageFile(BytesIO(data + _JPEG_END if unfinished else data))
     _check_size(image)
@@ -98,7 +98,7 @@ def _decode_jpeg(data: bytes, enough_pixels: int) -> Image.Image:
         image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
     image.load()
     if unfinished and np.isin(image.getpixel((-1, -1)) or 0, (127, 128)).all():
-        raise ValueError("the file is cut off, and part of the picture is missing")
+        raise ValueError("the file is truncated, and part of the image is missing")
     return image
 
 

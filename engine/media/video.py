@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 from PIL import Image
 
 from ...errors import FoveaError
-from .images import as_rgb
 from ..request import Clip, VideoFile
+from .images import as_rgb
 
 if TYPE_CHECKING:
     from av import VideoFrame, VideoStream
@@ -84,15 +84,15 @@ def _sample_file(video: VideoFile, max_frames: int, max_pixels: int) -> Clip:
     with _opened(video) as (container, stream):
         stream.thread_type = "AUTO"
         for time, frame in _frames_at(container, stream, wanted, keyframes):
-            picture = _as_shown(frame, float(stream.sample_aspect_ratio or 1), max_pixels)
-            frames.append(picture.resize(frames[0].size) if frames else picture)  # a recorded call changes its size
+            image = _as_shown(frame, float(stream.sample_aspect_ratio or 1), max_pixels)
+            frames.append(image.resize(frames[0].size) if frames else image)  # a recorded call changes its size
             stamps.append(max(0.0, round(time - start, 6)))
     if not frames:
         raise ValueError("none of its frames can be decoded")
     # The last frame may be shown for as long as any other.
     reached = times[-1] + max((later - time for time, later in pairwise(times)), default=0)
     if reached + 1 < 0.9 * min(declared, end):
-        cut = f"{_named(video)} may be cut off: its pictures end at {reached:.0f} of its {declared:.0f} s."
+        cut = f"{_named(video)} may be truncated: its images end at {reached:.0f} of its {declared:.0f} s."
         return Clip(frames, stamps, [cut])
     return Clip(frames, stamps)
 
@@ -116,7 +116,7 @@ def _opened(video: VideoFile) -> Iterator[tuple[InputContainer, VideoStream]]:
     ):
         stream = container.streams.best("video")
         if not isinstance(stream, av.VideoStream):
-            raise ValueError("it holds no pictures")
+            raise ValueError("it holds no images")
         yield container, stream
 
 
@@ -134,7 +134,7 @@ def _timeline(container: InputContainer, stream: VideoStream, end: float) -> tup
         if time > end + 5:  # frames are stored somewhat out of order
             break
     if not times:
-        raise ValueError("it holds no pictures")
+        raise ValueError("it holds no images")
     return sorted(set(times)), keyframes
 
 
@@ -181,8 +181,8 @@ def _spread(times: Sequence[float], count: int) -> list[int]:
 
 def _as_shown(frame: VideoFrame, pixel_aspect: float, max_pixels: int) -> Image.Image:
     width, height = _fitted(round(frame.width * pixel_aspect), frame.height, max_pixels)
-    picture = frame.reformat(width, height, "rgb24", interpolation="BICUBIC").to_image()
-    return picture.rotate(frame.rotation, expand=True)  # phones store the sensor's frame and an angle
+    image = frame.reformat(width, height, "rgb24", interpolation="BICUBIC").to_image()
+    return image.rotate(frame.rotation, expand=True)  # phones store the sensor's frame and an angle
 
 
 def _fitted(width: int, height: int, max_pixels: int) -> tuple[int, int]:

@@ -13,13 +13,13 @@ from ...journal import Journal
 from ...patches.attention.patch import AttentionPatch
 from ...patches.override import Override, overridden
 from ..chat.answer import Answer
-from ..decoder.sampler import Sampling
-from .features import FeatureCache, Features, are_finite, run_tower, served
-from .request_queue import Feed, Job
 from ..chat.prompt import Prompt, Prompter
-from ..request import Reply
 from ..chat.sampling import sampling_for
+from ..decoder.sampler import Sampling
 from ..loading.weights import Weights
+from ..request import Reply
+from .features import FeatureCache, Features, are_finite, encode_images, served
+from .request_queue import Job, RequestQueue
 
 Watch = Callable[[int, Answer | None], None]
 Outcome = tuple[int, Reply | FoveaError]
@@ -28,7 +28,7 @@ _FEATURE_CACHES: WeakKeyDictionary[Weights, FeatureCache] = WeakKeyDictionary()
 
 
 @dataclass
-class Underway:
+class ActiveRequest:
     """A job whose answer is being written."""
 
     job: Job
@@ -45,13 +45,13 @@ class Underway:
 
 
 @dataclass
-class Session:
+class Context:
     weights: Weights
     prompter: Prompter
     patch: AttentionPatch
     journal: Journal
     watch: Watch
-    tower_key: str | None  # what features depend on besides the pixels and the weights; None bypasses their cache
+    encoder_key: str | None  # what features depend on besides the pixels and the weights; None bypasses their cache
     decoded_tokens: int = 0  # all but the first of each answer, which the prefill gives
     reused_features: int = 0
     fused: Sequence[Override] = ()
@@ -68,23 +68,23 @@ class Session:
             torch.cuda.current_stream().synchronize()
         self.journal.seconds[stage] += perf_counter() - started
 
-    def peek(self, feed: Feed) -> tuple[Job, Prompt | FoveaError] | None:
+    def peek(self, queue: RequestQueue) -> tuple[Job, Prompt | FoveaError] | None:
         with self.timed("prepare", wait_for_gpu=False):
-            return feed.peek()
+            return queue.peek()
 
     def see(self, prompts: Sequence[Prompt]) -> list[Features | FoveaError]:
-        """Each prompt's picture features, from the cache or the tower."""
+        """Each prompt's image features, from the cache or the vision encoder."""
         self.cache.settle()
         seen: list[Features | FoveaError] = []
         with self.timed("vision"), self.patch.applied(self.journal):
             for prompt in prompts:
-                key = (prompt.media_key, self.tower_key) if prompt.media_key and self.tower_key else None
+                key = (prompt.media_key, self.encoder_key) if prompt.media_key and self.encoder_key else None
                 features = self.cache.get(key, self.weights.device)
                 self.reused_features += features is not None
                 if features is None:
-                    features = run_tower(self.weights.model, prompt, self.weights.device)
+                    features = encode_images(self.weights.model, prompt, self.weights.device)
                     if not are_finite(features):
-                        seen.append(self.not_finite("vision tower's features"))
+                        seen.append(self.not_finite("vision encoder's features"))
                         continue
                     if key:
                         self.cache.put(key, features)
@@ -99,12 +99,12 @@ class Session:
     def sampling(self, prompt: Prompt) -> Sampling:
         return sampling_for(prompt.request, prompt.thinks, self.weights.model, self.journal)
 
-    def begin(self, job: Job, prompt: Prompt) -> Underway:
+    def begin(self, job: Job, prompt: Prompt) -> ActiveRequest:
         self.journal.note(*prompt.notes)
         answer = self.prompter.answer(prompt)
-        return Underway(job, answer, prompt.tokens, prompt.max_tokens, prompt.frames, prompt.seen_sizes)
+        return ActiveRequest(job, answer, prompt.tokens, prompt.max_tokens, prompt.frames, prompt.seen_sizes)
 
-    def finish(self, work: Underway) -> Outcome:
+    def finish(self, work: ActiveRequest) -> Outcome:
         answer = work.answer
         assert answer.finish_reason is not None
         self.journal.note(*answer.notes)
@@ -128,7 +128,7 @@ class Session:
             "Try attention 'sdpa'; if it stays, the model's files are damaged and should be downloaded again."
         )
 
-    def broken_logits(self, work: Underway) -> FoveaError:
+    def broken_logits(self, work: ActiveRequest) -> FoveaError:
         return self.not_finite("decoder's logits" if work.answer.tokens else "prefill's logits")
 
     def out_of_memory(self, job: Job) -> Outcome:

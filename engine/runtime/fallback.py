@@ -12,36 +12,36 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from ...errors import FoveaError
+from ..chat.prompt import Prompt
 from ..decoder.sampler import Sampler
 from ..families.registry import FAMILIES
-from .features import TOWER_METHODS
-from .request_queue import Feed, Job
-from ..chat.prompt import Prompt
-from .context import Outcome, Session, Underway
 from ..loading.weights import Weights
+from .context import ActiveRequest, Context, Outcome
+from .features import ENCODER_METHODS
+from .request_queue import Job, RequestQueue
 
 
-def answer_each(session: Session, feed: Feed) -> Iterator[Outcome]:
-    while ahead := session.peek(feed):
+def answer_each(context: Context, queue: RequestQueue) -> Iterator[Outcome]:
+    while ahead := context.peek(queue):
         job, prompt = ahead
-        feed.pop()
+        queue.pop()
         try:
-            outcome = (job.index, prompt) if isinstance(prompt, FoveaError) else _answer(session, job, prompt)
+            outcome = (job.index, prompt) if isinstance(prompt, FoveaError) else _answer(context, job, prompt)
         except torch.OutOfMemoryError:
-            outcome = session.out_of_memory(job)
+            outcome = context.out_of_memory(job)
         yield outcome
 
 
-def _answer(session: Session, job: Job, prompt: Prompt) -> Outcome:
-    weights = session.weights
-    session.watch(job.index, None)
-    # Only the known families' towers can be run apart from their forward.
-    features = session.see([prompt])[0] if weights.model.config.model_type in FAMILIES else {}
+def _answer(context: Context, job: Job, prompt: Prompt) -> Outcome:
+    weights = context.weights
+    context.watch(job.index, None)
+    # Only the known families' vision encoders can be run apart from their forward.
+    features = context.see([prompt])[0] if weights.model.config.model_type in FAMILIES else {}
     if isinstance(features, FoveaError):
         return job.index, features
     inputs = on_device(prompt, weights)
-    work = session.begin(job, prompt)
-    chooser = _Chooser(session, work, prompt)
+    work = context.begin(job, prompt)
+    chooser = _Chooser(context, work, prompt)
     # Whatever is left out here would be filled in from the model's own config, and applied a second time.
     config = GenerationConfig(
         max_new_tokens=prompt.max_tokens,
@@ -55,44 +55,44 @@ def _answer(session: Session, job: Job, prompt: Prompt) -> Outcome:
         disable_compile=True,
     )
     started = perf_counter()
-    with session.patched([features]):
+    with context.patched([features]):
         weights.model.generate(
             **inputs, generation_config=config, logits_processor=[chooser], stopping_criteria=[chooser.has_ended]
         )
     if chooser.failure:
         return job.index, chooser.failure
-    session.journal.seconds["prefill"] += work.first_token_at - started
-    session.journal.seconds["decode"] += perf_counter() - work.first_token_at
-    return session.finish(work)
+    context.journal.seconds["prefill"] += work.first_token_at - started
+    context.journal.seconds["decode"] += perf_counter() - work.first_token_at
+    return context.finish(work)
 
 
 def on_device(prompt: Prompt, weights: Weights) -> dict[str, Tensor]:
     inputs = {name: prompt.on(weights.device, name) for name in prompt.inputs}
-    return {name: value.to(weights.dtype) if name in TOWER_METHODS else value for name, value in inputs.items()}
+    return {name: value.to(weights.dtype) if name in ENCODER_METHODS else value for name, value in inputs.items()}
 
 
 class _Chooser:
     """A logits processor that leaves `generate` one token to pick."""
 
-    def __init__(self, session: Session, work: Underway, prompt: Prompt) -> None:
-        self._session, self._work, self._prompt = session, work, prompt
+    def __init__(self, context: Context, work: ActiveRequest, prompt: Prompt) -> None:
+        self._context, self._work, self._prompt = context, work, prompt
         self._sampler: Sampler | None = None
         self.failure: FoveaError | None = None
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        session, work = self._session, self._work
+        context, work = self._context, self._work
         if self._ended:
             return scores
         if self._sampler is None:
-            self._sampler = Sampler(session.weights.kernels, 1, scores.shape[1])
-            self._sampler.configure(0, session.sampling(self._prompt), self._prompt.inputs["input_ids"])
+            self._sampler = Sampler(context.weights.kernels, 1, scores.shape[1])
+            self._sampler.configure(0, context.sampling(self._prompt), self._prompt.inputs["input_ids"])
         chosen = self._sampler.draw(scores, {0: (len(work.answer.tokens), work.answer.allowed())})
         (token,) = self._sampler.fetch()
         if token is None:
-            self.failure = session.broken_logits(work)
+            self.failure = context.broken_logits(work)
         else:
             work.push(token)
-            session.watch(work.job.index, work.answer)
+            context.watch(work.job.index, work.answer)
         return torch.full_like(scores, -torch.inf).scatter_(1, chosen[:, None], 0)
 
     def has_ended(self, input_ids: Tensor, scores: Tensor, **_: object) -> Tensor:

@@ -1,4 +1,4 @@
-"""Runs the vision tower, and remembers its results so that a second question about a picture skips it."""
+"""Runs the vision encoder, and remembers its results so that a second question about an image skips it."""
 
 import inspect
 from collections import OrderedDict
@@ -15,20 +15,20 @@ from ..chat.prompt import Prompt
 
 CACHE_BYTES = 512 * 2**20
 # The processor's key, and the model's method that takes it.
-TOWER_METHODS = {"pixel_values": "get_image_features", "pixel_values_videos": "get_video_features"}
+ENCODER_METHODS = {"pixel_values": "get_image_features", "pixel_values_videos": "get_video_features"}
 _FIELDS = "pooler_output", "deepstack_features"
 
 # By method, then by the fields of its output that the language model reads.
 Features = dict[str, dict[str, Any]]
 
 
-def run_tower(model: Any, prompt: Prompt, device: torch.device) -> Features:
+def encode_images(model: Any, prompt: Prompt, device: torch.device) -> Features:
     features = {}
-    for key, name in TOWER_METHODS.items():
+    for key, name in ENCODER_METHODS.items():
         if key in prompt.inputs:
             method = getattr(model.model, name)
             arguments = {
-                # Qwen's towers read their grids on the host.
+                # Qwen's vision encoders read their grids on the host.
                 wanted: prompt.inputs[wanted] if wanted.endswith("grid_thw") else prompt.on(device, wanted)
                 for wanted in inspect.signature(method).parameters
                 if wanted in prompt.inputs
@@ -44,13 +44,13 @@ def are_finite(features: Features) -> bool:
 
 
 def served(model: Any, batch: Sequence[Features]) -> list[Override]:
-    """Overrides under which the model's forward takes these features instead of running its tower.
+    """Overrides under which the model's forward takes these features instead of running its vision encoder.
 
     They keep the methods' signatures, by which `generate` picks their arguments.
     """
     return [
         (model.model, name, update_wrapper(partial(_joined, outputs), getattr(model.model, name)))
-        for name in TOWER_METHODS.values()
+        for name in ENCODER_METHODS.values()
         if (outputs := [features[name] for features in batch if name in features])
     ]
 
@@ -64,7 +64,7 @@ def _joined(outputs: Sequence[Any], *_: Any, **__: Any) -> Any:
 
 
 def _concatenated(parts: Sequence[Any]) -> Any:
-    """Features are one tensor or one for each picture, depending on the family and on transformers' version."""
+    """Features are one tensor or one for each image, depending on the family and on transformers' version."""
     if len(parts) == 1:
         return parts[0]
     return torch.cat(list(parts)) if isinstance(parts[0], Tensor) else tuple(each for part in parts for each in part)
@@ -85,7 +85,7 @@ def _tensors(value: Any) -> list[Tensor]:
 
 
 class FeatureCache:
-    """Lives in host memory, so it outlasts an offload and takes nothing from the card."""
+    """Lives in host memory, so it outlasts an offload and takes nothing from the GPU."""
 
     def __init__(self) -> None:
         self._entries: OrderedDict[Hashable, tuple[Features, int]] = OrderedDict()

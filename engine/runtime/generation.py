@@ -11,14 +11,14 @@ import torch
 from ...errors import FoveaError
 from ...kernels.profiles.gpu import describe
 from ..families.reader import Declined
-from .runner import FastPath
-from .request_queue import Feed
-from .scheduler import Batch
+from ..loading.weights import Weights
 from ..request import Reply, Request
-from .context import Outcome, Session
+from .context import Context, Outcome
 from .context import Watch as Watch
 from .fallback import answer_each
-from ..loading.weights import Weights
+from .request_queue import RequestQueue
+from .runner import Runner
+from .scheduler import Scheduler
 
 _STAGES = "prepare", "vision", "prefill", "setup", "decode", "total"
 
@@ -31,12 +31,12 @@ def computing_with(weights: Weights) -> Iterator[None]:
         yield
 
 
-class Run:
+class Generation:
     """Yields each request's index with its reply, or with its error, as soon as it ends. Iterate once."""
 
     def __init__(
         self,
-        session: Session,
+        context: Context,
         requests: Iterable[Request],
         *,
         count: int,
@@ -44,8 +44,8 @@ class Run:
         fast: bool,
         requested: dict[str, str],
     ) -> None:
-        self._session, self._requested = session, requested
-        self.journal = session.journal
+        self._context, self._requested = context, requested
+        self.journal = context.journal
         self._ran: dict[str, Any] = {"decoder": "stock", "graph": False, "batch_size": 1}
         self._outcomes = self._answer(requests, count, batch_size, fast)
 
@@ -53,7 +53,7 @@ class Run:
         while True:
             started = perf_counter()
             # Entered anew for each outcome, so that the caller's own code is not left in inference mode.
-            with computing_with(self._session.weights):
+            with computing_with(self._context.weights):
                 outcome = next(self._outcomes, None)
             self.journal.seconds["total"] += perf_counter() - started
             if outcome is None:
@@ -74,12 +74,12 @@ class Run:
                     due += 1
 
     def close(self) -> None:
-        with computing_with(self._session.weights):
+        with computing_with(self._context.weights):
             self._outcomes.close()
 
     def report(self, replies: Iterable[Reply] | None = None) -> dict[str, Any]:
-        session, journal = self._session, self.journal
-        weights, decoding = session.weights, journal.seconds["decode"]
+        context, journal = self._context, self.journal
+        weights, decoding = context.weights, journal.seconds["decode"]
         journal.note(*weights.notes, *weights.kernels.problems)
         calls: dict[str, Any] = {phase: dict(counts) for phase, counts in journal.calls.items()}
         report = {
@@ -89,10 +89,10 @@ class Run:
             **self._ran,
             "attention": self._requested | calls,
             "kernels": dict(weights.kernels.used),
-            "reused_features": session.reused_features,
+            "reused_features": context.reused_features,
             "notes": list(journal.notes),
             "seconds": {stage: round(journal.seconds[stage], 4) for stage in _STAGES},
-            "tokens_per_second": round(session.decoded_tokens / decoding, 1) if decoding else 0.0,
+            "tokens_per_second": round(context.decoded_tokens / decoding, 1) if decoding else 0.0,
         }
         if replies is not None:
             keys = "prompt_tokens", "frames", "tokens", "finish_reason"
@@ -102,35 +102,35 @@ class Run:
     def _answer(
         self, requests: Iterable[Request], count: int, batch_size: int, fast: bool
     ) -> Generator[Outcome, None, None]:
-        session = self._session
-        session.weights.to_device()
+        context = self._context
+        context.weights.to_device()
         with ExitStack() as stack:
-            stack.callback(session.cache.settle)
-            feed = Feed(
-                requests, partial(session.prompter.build, compact=True), lambda index: session.watch(index, None)
+            stack.callback(context.cache.settle)
+            queue = RequestQueue(
+                requests, partial(context.prompter.build, compact=True), lambda index: context.watch(index, None)
             )
-            stack.callback(feed.close)
+            stack.callback(queue.close)
             # A bad request is refused before any kernel is compiled for it.
-            while (ahead := session.peek(feed)) and isinstance(ahead[1], FoveaError):
-                feed.pop()
+            while (ahead := context.peek(queue)) and isinstance(ahead[1], FoveaError):
+                queue.pop()
                 yield ahead[0].index, ahead[1]
             if not ahead:
                 return
             del ahead
             path = self._fast_path() if fast else None
             if path is None:
-                yield from answer_each(session, feed)
+                yield from answer_each(context, queue)
                 return
-            batch = stack.enter_context(closing(Batch(session, path, feed, count, batch_size)))
+            batch = stack.enter_context(closing(Scheduler(context, path, queue, count, batch_size)))
             for outcome in batch:
                 rows = max(batch.rows, self._ran["batch_size"])
                 self._ran = {"decoder": "fast", "graph": path.graphed, "batch_size": rows}
                 yield outcome
 
-    def _fast_path(self) -> FastPath | None:
+    def _fast_path(self) -> Runner | None:
         try:
-            with self._session.timed("setup"):
-                return FastPath(self._session)
+            with self._context.timed("setup"):
+                return Runner(self._context)
         except Declined as reason:
             self.journal.note(f"The stock decoder ran instead of the fast one, as {reason}.")
         except torch.OutOfMemoryError:

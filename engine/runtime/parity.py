@@ -1,6 +1,6 @@
 """Holds the fast decoder against transformers' own forward before it is trusted with an answer.
 
-Each layer is given the input that the stock layer had, and must give its output. Errors then cannot pile up with
+Each layer is given the input that transformers' layer had, and must give its output. Errors then cannot pile up with
 depth, so one tight bound fits every model, and a mismatch names its layer.
 """
 
@@ -16,13 +16,13 @@ from ...patches.attention.patch import AttentionPatch
 from ..decoder.layers import Decoder
 from ..decoder.state import DecodeState
 from ..decoder.step import HeadShape
-from .prefill import prefill
 from ..loading.weights import Weights, tokenizer_of
+from .prefill import prefill
 
 _TEXT = "A grey cat sleeps on the warm windowsill, while two small birds quarrel outside in the old apple tree"
 _TOKENS, _STEPS = 24, 4
-# The error allowed, as a share of what a layer adds to the stream. On SmolLM2 and SmolVLM, stock bf16 layers are
-# up to 1.3% off fp32 (tests/engine/test_guard.py measures it). fp32 leaves room for a host that switches TF32 on.
+# The error allowed, as a share of what a layer adds to the stream. On SmolLM2 and SmolVLM, plain bf16 layers are
+# up to 1.3% off fp32 (tests/engine/runtime/test_parity.py measures it). fp32 leaves room for TF32.
 TOLERANCE = {torch.bfloat16: 0.04, torch.float16: 0.02, torch.float32: 0.004}
 
 
@@ -46,7 +46,7 @@ def errors(weights: Weights, decoder: Decoder, attend: Mapping[HeadShape, Operat
     ids = torch.tensor([tokenizer_of(weights.processor).encode(_TEXT, add_special_tokens=False)[:_TOKENS]])
     with AttentionPatch(model, weights.kernels, "eager", "same", False).applied(Journal()):
         (start,) = prefill(model, [{"input_ids": ids[:, :-_STEPS]}], device)
-        streams, logits = stock_streams(model, ids.to(device))
+        streams, logits = reference_streams(model, ids.to(device))
 
     state = DecodeState(decoder, weights.kernels, attend, rows=1, capacity=256)
     state.admit(0, start)
@@ -75,7 +75,7 @@ def share(actual: Tensor, expected: Tensor, before: Tensor) -> Tensor:
     return (error - rounding).clamp(min=0) / (expected.float() - before.float()).norm(dim=-1).clamp(min=1e-20)
 
 
-def stock_streams(model: Any, ids: Tensor) -> tuple[Tensor, Tensor]:
+def reference_streams(model: Any, ids: Tensor) -> tuple[Tensor, Tensor]:
     """The residual stream before the first layer and after each, (layers + 1, tokens, width), and the logits."""
     text = model.get_decoder()
     streams = [text.embed_tokens(ids)[0]]

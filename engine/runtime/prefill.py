@@ -10,8 +10,8 @@ from torch.nn import functional
 from transformers import DynamicCache
 
 from ..decoder.state import Prefilled
-from ..decoder.step import Memory
-from .features import TOWER_METHODS
+from ..decoder.step import LayerCache
+from .features import ENCODER_METHODS
 
 Inputs = Mapping[str, Tensor]
 
@@ -20,7 +20,7 @@ AUDIO_INPUTS = "input_features", "input_features_mask"
 
 
 def prefill(model: Any, batch: Sequence[Inputs], device: torch.device) -> list[Prefilled]:
-    """Pictures must be served as features meanwhile, and a prompt with audio must come alone."""
+    """Images must be served as features meanwhile, and a prompt with audio must come alone."""
     lengths = [inputs["input_ids"].shape[1] for inputs in batch]
     positions = [_positions(model, inputs) for inputs in batch]
 
@@ -30,7 +30,7 @@ def prefill(model: Any, batch: Sequence[Inputs], device: torch.device) -> list[P
         return torch.cat(padded, dim=-2).to(device)
 
     ids = [inputs["input_ids"] for inputs in batch]
-    # A prompt's last token is sure to be no picture's placeholder.
+    # A prompt's last token is sure to be no image's placeholder.
     arguments = {"input_ids": stacked(ids, int(ids[0][0, -1])), "position_ids": stacked(positions)}
     if min(lengths) < max(lengths):
         arguments["attention_mask"] = stacked([torch.ones_like(row) for row in ids])
@@ -38,17 +38,17 @@ def prefill(model: Any, batch: Sequence[Inputs], device: torch.device) -> list[P
         if any(key in inputs for inputs in batch):
             arguments[key] = stacked([inputs.get(key, torch.zeros_like(inputs["input_ids"])) for inputs in batch])
     for inputs in batch:
-        arguments |= {key: inputs[key] for key in TOWER_METHODS if key in inputs}  # never read: they ask for features
+        arguments |= {key: inputs[key] for key in ENCODER_METHODS if key in inputs}  # never read: they ask for features
         arguments |= {key: inputs[key].to(device) for key in AUDIO_INPUTS if key in inputs}
 
     cache = DynamicCache(config=model.config)
     cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     logits = model(**arguments, **{cache_name: cache}, use_cache=True, logits_to_keep=1).logits
-    memories = {index: memory for index, layer in enumerate(cache.layers) if (memory := _memory(layer))}
+    caches = {index: kept for index, layer in enumerate(cache.layers) if (kept := _memory(layer))}
     return [
         Prefilled(
             logits[row, -1],
-            {index: (first[row], second[row]) for index, (first, second) in memories.items()},
+            {index: (first[row], second[row]) for index, (first, second) in caches.items()},
             lengths[row],
             int(positions[row][..., -1].max()) + 1,
         )
@@ -67,13 +67,13 @@ def _positions(model: Any, inputs: Inputs) -> Tensor:
     plain = torch.arange(inputs["input_ids"].shape[1])[None]
     if not hasattr(model.model, "get_rope_index"):
         return plain
-    if not any(key in inputs for key in TOWER_METHODS):
+    if not any(key in inputs for key in ENCODER_METHODS):
         return plain.expand(3, 1, -1)
     positions: Tensor = model.model.get_rope_index(**{**inputs, "attention_mask": None})[0]
     return positions
 
 
-def _memory(layer: Any) -> Memory | None:
+def _memory(layer: Any) -> LayerCache | None:
     if hasattr(layer, "recurrent_states"):
         return layer.conv_states[0], layer.recurrent_states[0]
     return None if layer.keys is None else (layer.keys, layer.values)  # None where another layer's are shared

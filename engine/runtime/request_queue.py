@@ -22,7 +22,7 @@ class Job:
     started: float = 0.0  # when the GPU's thread first turned to it
 
 
-class Feed:
+class RequestQueue:
     def __init__(
         self, requests: Iterable[Request], build: Callable[[Request], Prompt], waiting: Callable[[int], None]
     ) -> None:

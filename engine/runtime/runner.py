@@ -10,11 +10,11 @@ from ..decoder.sampler import Sampler
 from ..decoder.state import DecodeState
 from ..families.reader import Declined
 from ..families.registry import read_decoder
-from .parity import mismatch
-from .context import Session
 from ..loading.weights import Weights
+from .context import Context
+from .parity import mismatch
 
-_KEPT_BYTES = 384 * 2**20  # a larger state goes back to the card after its run
+_KEPT_BYTES = 384 * 2**20  # a larger state goes back to the GPU after its run
 
 
 @dataclass
@@ -40,15 +40,15 @@ def _resident(weights: Weights) -> _Resident:
     return resident
 
 
-class FastPath:
+class Runner:
     """Raises Declined, with the reason, for a model that the fast decoder must not serve."""
 
-    def __init__(self, session: Session) -> None:
-        self._session, weights = session, session.weights
+    def __init__(self, context: Context) -> None:
+        self._context, weights = context, context.weights
         self._resident = _resident(weights)
         self.decoder = self._resident.decoder
         shapes = Counter(attention.shape for attention in self.decoder.attentions)
-        chosen = {shape: session.patch.step_attention(weights.dtype, *shape, session.journal) for shape in shapes}
+        chosen = {shape: context.patch.step_attention(weights.dtype, *shape, context.journal) for shape in shapes}
         self._names = tuple(name for name, _ in chosen.values())
         self._attend = {shape: operation for shape, (_, operation) in chosen.items()}
         self._calls = [(chosen[shape][0], layers) for shape, layers in shapes.items()]
@@ -59,9 +59,9 @@ class FastPath:
             verdicts[self._names] = mismatch(weights, self.decoder, self._attend)
         if verdicts[self._names]:
             raise Declined(verdicts[self._names])
-        session.fused = self._resident.fused
+        context.fused = self._resident.fused
         if weights.kernels.missing and weights.device.type == "cuda":
-            session.journal.note(f"The decoder ran on plain torch, which is slower: {weights.kernels.missing}.")
+            context.journal.note(f"The decoder ran on plain torch, which is slower: {weights.kernels.missing}.")
 
     def take(self, rows: int, capacity: int) -> tuple[DecodeState, Sampler]:
         spare, self._resident.spare = self._resident.spare, None
@@ -70,10 +70,10 @@ class FastPath:
             _, state, sampler = spare
         else:
             del spare  # before its successor is allocated
-            kernels = self._session.weights.kernels
+            kernels = self._context.weights.kernels
             state = DecodeState(self.decoder, kernels, self._attend, rows, capacity)
             if problem := state.warm_up():
-                self._session.journal.note(problem)
+                self._context.journal.note(problem)
             sampler = Sampler(kernels, rows, self.decoder.head.rows)
         self.graphed = bool(state.graphs)
         return state, sampler
@@ -87,4 +87,4 @@ class FastPath:
 
     def count_step(self) -> None:
         for name, layers in self._calls:
-            self._session.journal.count("decode", name, layers)
+            self._context.journal.count("decode", name, layers)

@@ -6,30 +6,30 @@ from collections.abc import Iterator
 import torch
 
 from ...errors import FoveaError
-from . import sizing
+from ..chat.prompt import Prompt
 from ..decoder.sampler import Sampler, Sampling
 from ..decoder.state import DecodeState
-from .runner import FastPath
-from .request_queue import Feed, Job
+from . import sizing
+from .context import ActiveRequest, Context, Outcome
 from .prefill import AUDIO_INPUTS, prefill, reach
-from ..chat.prompt import Prompt
-from .context import Outcome, Session, Underway
+from .request_queue import Job, RequestQueue
+from .runner import Runner
 
 
-class Batch:
-    def __init__(self, session: Session, fast: FastPath, feed: Feed, count: int, batch_size: int) -> None:
-        self._session, self._fast, self._feed, self._count, self._asked = session, fast, feed, count, batch_size
+class Scheduler:
+    def __init__(self, context: Context, fast: Runner, queue: RequestQueue, count: int, batch_size: int) -> None:
+        self._context, self._fast, self._queue, self._count, self._asked = context, fast, queue, count, batch_size
         self._most_rows = min(count, batch_size or count)
         self._most_tokens = sizing.PREFILL_TOKENS
         self._rig: tuple[DecodeState, Sampler] | None = None
-        self._active: dict[int, Underway] = {}
+        self._active: dict[int, ActiveRequest] = {}
         self._taken: dict[int, Job] = {}  # out of the feed and not yet answered
         self._done: deque[Outcome] = deque()
         self._capacity = self._at_once = 0
         self.rows = 0
 
     def __iter__(self) -> Iterator[Outcome]:
-        while self._active or self._session.peek(self._feed):
+        while self._active or self._context.peek(self._queue):
             exhausted = False
             try:
                 while self._admit():
@@ -50,47 +50,47 @@ class Batch:
 
     def _admit(self) -> bool:
         """Prefill the next few prompts into free rows, and say whether there were any."""
-        session, group = self._session, self._next_group()
+        context, group = self._context, self._next_group()
         if not group:
             return False
         assert self._rig is not None
         state, sampler = self._rig
-        session.watch(group[0][0].index, None)
+        context.watch(group[0][0].index, None)
         ready = []
-        for (job, prompt), features in zip(group, session.see([prompt for _, prompt in group]), strict=True):
+        for (job, prompt), features in zip(group, context.see([prompt for _, prompt in group]), strict=True):
             if isinstance(features, FoveaError):
                 self._settle((job.index, features))
             else:
                 ready.append((job, prompt, features))
         if not ready:
             return True
-        model = session.weights.model
-        with session.timed("prefill"):
-            with session.patched([features for _, _, features in ready]):
-                results = prefill(model, [prompt.inputs for _, prompt, _ in ready], session.weights.device)
+        model = context.weights.model
+        with context.timed("prefill"):
+            with context.patched([features for _, _, features in ready]):
+                results = prefill(model, [prompt.inputs for _, prompt, _ in ready], context.weights.device)
             free = [row for row in range(state.rows) if row not in self._active]
             for row, (job, prompt, _), prefilled in zip(free, ready, results, strict=False):
                 state.admit(row, prefilled)
-                sampler.configure(row, session.sampling(prompt), prompt.inputs["input_ids"])
-                self._active[row] = session.begin(job, prompt)
+                sampler.configure(row, context.sampling(prompt), prompt.inputs["input_ids"])
+                self._active[row] = context.begin(job, prompt)
         return True
 
     def _next_group(self) -> list[tuple[Job, Prompt]]:
         # Waiting for prompts, rather than taking those that happen to be ready, keeps batches repeatable.
         group: list[tuple[Job, Prompt]] = []
         while not (self._rig and len(self._active) + len(group) == self.rows):
-            if not (ahead := self._session.peek(self._feed)):
+            if not (ahead := self._context.peek(self._queue)):
                 break
             job, prompt = ahead
             if isinstance(prompt, FoveaError):
-                self._feed.pop()
+                self._queue.pop()
                 self._done.append((job.index, prompt))
                 break  # so that a long row of bad files streams out too
-            needed = reach(self._session.weights.model, prompt.inputs) + prompt.max_tokens
+            needed = reach(self._context.weights.model, prompt.inputs) + prompt.max_tokens
             fits = self._rig is not None and needed <= self._rig[0].capacity
             if (not fits and (self._active or group)) or not self._go_together([*(each for _, each in group), prompt]):
                 break
-            self._feed.pop()
+            self._queue.pop()
             self._taken[job.index] = job
             if not fits:
                 self._make_room(needed, prompt.tokens, self._count - job.index)
@@ -105,7 +105,7 @@ class Batch:
 
     def _make_room(self, needed: int, tokens: int, remaining: int) -> None:
         """Growing means waiting for every row to end, so a state that has been outgrown gets room to spare."""
-        weights, self._rig = self._session.weights, None
+        weights, self._rig = self._context.weights, None
         self._capacity = sizing.capacity_for(needed * 5 // 4 if self._capacity else needed)
         token_bytes = sizing.prefill_bytes_per_token(weights.model, weights.dtype)
         row_bytes = self._fast.decoder.row_bytes(self._capacity) + 8 * self._fast.decoder.head.rows
@@ -113,14 +113,14 @@ class Batch:
         self.rows, at_once = sizing.plan_batch(weights.device, wanted, row_bytes, token_bytes, tokens)
         self._at_once = min(at_once, self._most_tokens)
         if self._asked and self.rows < wanted:
-            self._session.journal.note(f"batch_size {self._asked} is more than fits here, so {self.rows} ran at once.")
-        with self._session.timed("setup"):
+            self._context.journal.note(f"batch_size {self._asked} is more than fits here, so {self.rows} ran at once.")
+        with self._context.timed("setup"):
             self._rig = self._fast.take(self.rows, self._capacity)
 
     def _step(self) -> None:
         assert self._rig is not None
-        session, (state, sampler) = self._session, self._rig
-        with session.timed("decode", wait_for_gpu=False):
+        context, (state, sampler) = self._context, self._rig
+        with context.timed("decode", wait_for_gpu=False):
             rows = {row: (len(work.answer.tokens), work.answer.allowed()) for row, work in self._active.items()}
             tokens = sampler.draw(state.logits[: state.bucket(max(rows) + 1)], rows)
             going_on = any(len(work.answer.tokens) + 1 < work.max_tokens for work in self._active.values())
@@ -138,17 +138,17 @@ class Batch:
 
     def _hand_out(self, drawn: list[int | None]) -> None:
         assert self._rig is not None
-        session, (state, sampler) = self._session, self._rig
+        context, (state, sampler) = self._context, self._rig
         for row, work in list(self._active.items()):
             token = drawn[row]
             if token is None:
-                self._settle((work.job.index, session.broken_logits(work)))
+                self._settle((work.job.index, context.broken_logits(work)))
             else:
                 work.push(token)
-                session.watch(work.job.index, work.answer)
+                context.watch(work.job.index, work.answer)
                 if work.answer.finish_reason is None:
                     continue
-                self._settle(session.finish(work))
+                self._settle(context.finish(work))
             del self._active[row]
             state.release(row, poisoned=token is None)
             sampler.configure(row, Sampling())
@@ -160,11 +160,11 @@ class Batch:
     def _shrink(self) -> None:
         """Start the unfinished answers again in half the rows. Their seeds give them the same random numbers."""
         jobs, self._taken, self._active, self._rig, self._capacity = list(self._taken.values()), {}, {}, None, 0
-        if self._session.weights.device.type == "cuda":
+        if self._context.weights.device.type == "cuda":
             torch.cuda.empty_cache()
         if self.rows == 1:
-            self._done.extend(map(self._session.out_of_memory, jobs))
+            self._done.extend(map(self._context.out_of_memory, jobs))
             return
         self._most_rows, self._most_tokens = self.rows // 2, self._most_tokens // 2
-        self._session.journal.note(f"Memory ran out at batch {self.rows}, so the run went on at {self._most_rows}.")
-        self._feed.put_back(jobs)
+        self._context.journal.note(f"Memory ran out at batch {self.rows}, so the run went on at {self._most_rows}.")
+        self._queue.put_back(jobs)

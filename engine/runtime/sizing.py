@@ -20,12 +20,12 @@ def cache_bytes_per_token(model: Any, dtype: torch.dtype) -> int:
 
 
 def prefill_bytes_per_token(model: Any, dtype: torch.dtype) -> int:
-    """transformers' cache, the picture's features, and the widest activations of a layer or of the tower."""
+    """transformers' cache, the image's features, and the widest activations of a layer or of the vision encoder."""
     return cache_bytes_per_token(model, dtype) + 40 * dtype.itemsize * model.config.get_text_config().hidden_size
 
 
 def free_bytes(device: torch.device) -> int:
-    """With a tenth kept back: on Windows a full card does not fail, it spills to host memory and crawls."""
+    """With a tenth kept back: on Windows a full GPU does not fail, it spills to host memory and crawls."""
     idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return int(0.9 * (torch.cuda.mem_get_info(device)[0] + idle))
 

@@ -29,9 +29,9 @@ def mask(size: tuple[int, int], boxes: Sequence[Box]) -> Image.Image:
     return union
 
 
-def preview(picture: Image.Image, boxes: Sequence[Box]) -> Image.Image:
+def preview(image: Image.Image, boxes: Sequence[Box]) -> Image.Image:
     """A label that no font on this machine can write is replaced by the box's number."""
-    canvas = picture.convert("RGB")
+    canvas = image.convert("RGB")
     draw = ImageDraw.Draw(canvas)
     size = max(12, max(canvas.size) // 50)
     labels = list(dict.fromkeys(box["label"] for box in boxes))

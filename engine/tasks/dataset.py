@@ -1,4 +1,4 @@
-"""Captions a folder: name.txt beside each picture or video, written as soon as it is done."""
+"""Captions a folder: name.txt beside each image or video, written as soon as it is done."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Any
 from PIL import Image
 
 from ...errors import FoveaError
-from .dataset_files import Survey, about_file, survey
 from ..limits import check_characters, without_editor_marks
 from ..request import Reply, Request
+from .dataset_files import Survey, about_file, survey
 
 if TYPE_CHECKING:
     from ..runtime.generation import Watch
@@ -65,7 +65,7 @@ def caption_folder(
                 if reply.finish_reason == "length":
                     cut.append(found.name(file))
                     # Logged at once, because a run that is stopped leaves no report.
-                    logging.getLogger("fovea").warning("Fovea: max_tokens cut the caption of %s", file)
+                    logging.getLogger("fovea").warning("Fovea: max_tokens truncated the caption of %s", file)
             if progress:
                 progress(done, total, (time.monotonic() - started) / done * (total - done))
         report = run.report()
@@ -109,7 +109,7 @@ def _write(caption: Path, text: str) -> str | None:
 def _notes(found: Survey, cut: list[str]) -> list[str]:
     remarks = {
         "Not captioned, for the reasons in the report": [failure["file"] for failure in found.failed],
-        "Cut by max_tokens (raise it, delete these captions and run again)": cut,
+        "Truncated by max_tokens (raise it, delete these captions and run again)": cut,
         "Empty captions, left as they are (delete them to have them written)": found.empty,
         "Links to other folders, not followed": found.links,
     }

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ...errors import FoveaError
-from ..request import Request
 from ..hub.walk import walk
+from ..request import Request
 
-PICTURES = frozenset(
+IMAGES = frozenset(
     (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".apng", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff")
 ) | {".heic", ".heif", ".jxl", ".jp2", ".psd", ".tga", ".ppm", ".pgm"}
 VIDEOS = frozenset(
@@ -21,7 +21,7 @@ VIDEOS = frozenset(
 )
 
 
-_KNOWN = PICTURES | VIDEOS | {".txt"}
+_KNOWN = IMAGES | VIDEOS | {".txt"}
 
 
 @dataclass
@@ -74,7 +74,7 @@ def survey(root: Path, existing: str, recursive: bool) -> Survey:
                 found.fail(file, f"It would share {caption.name} with {rival.name}. Rename one of them.")
     if not (found.pending or found.skipped or found.failed):
         cure = "Links to other folders are not followed." if recursive else "Turn on recursive for its subfolders."
-        raise FoveaError(f"There are no pictures or videos in {root}. {cure}")
+        raise FoveaError(f"There are no images or videos in {root}. {cure}")
     return found
 
 
@@ -100,9 +100,9 @@ def _listings(found: Survey, recursive: bool) -> Iterator[tuple[Path, list[str]]
 
 
 def _by_caption(files: list[Path]) -> Iterator[list[Path]]:
-    """The pictures and videos, grouped where their captions would be one file; a picture leads its group."""
+    """The images and videos, grouped where their captions would be one file; an image leads its group."""
     alike: defaultdict[str, list[list[Path]]] = defaultdict(list)
-    for file in (file for kinds in (PICTURES, VIDEOS) for file in files if file.suffix.lower() in kinds):
+    for file in (file for kinds in (IMAGES, VIDEOS) for file in files if file.suffix.lower() in kinds):
         groups = alike[unicodedata.normalize("NFC", file.stem).casefold()]
         if group := next((group for group in groups if _same_stem(file, group[0].stem)), None):
             group.append(file)
@@ -113,5 +113,5 @@ def _by_caption(files: list[Path]) -> Iterator[list[Path]]:
 
 def _same_stem(file: Path, stem: str) -> bool:
     """Asks the disk, since only some tell A from a."""
-    twin = file.with_stem(stem)
-    return twin.name == file.name or (twin.exists() and file.exists() and twin.samefile(file))
+    other = file.with_stem(stem)
+    return other.name == file.name or (other.exists() and file.exists() and other.samefile(file))

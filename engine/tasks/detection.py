@@ -1,4 +1,4 @@
-"""Asks a model where things are, in its family's convention, and gives the boxes in the picture's own pixels."""
+"""Asks a model where things are, in its family's convention, and gives the boxes in the image's own pixels."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Convention:
     prompt: str
     key: str
     y_first: bool = False
-    seen_pixels: bool = False  # counts in pixels of the resized picture, not on a grid of 1000
+    seen_pixels: bool = False  # counts in pixels of the resized image, not on a grid of 1000
     caveat: str = ""
 
 
@@ -68,14 +68,14 @@ CONVENTIONS = {
 
 def detect(
     vlm: Vlm,
-    pictures: Sequence[Image],
+    images: Sequence[Image],
     target: str,
     *,
     max_megapixels: float,
     max_tokens: int,
     watch: Watch | None = None,
 ) -> tuple[list[list[Box]], dict[str, Any]]:
-    """The boxes of each picture, and the report."""
+    """The boxes of each image, and the report."""
     convention = CONVENTIONS.get(vlm.weights.model.config.model_type)
     if convention is None:
         raise FoveaError(
@@ -87,32 +87,32 @@ def detect(
     requests = [
         Request(
             prompt=convention.prompt.format(target=target.strip()) + " If there is none, output [].",
-            images=(picture,),
+            images=(image,),
             max_tokens=max_tokens,
             max_megapixels=max_megapixels,
             sampling="greedy",
             thinking="off",
             json_schema=_schema(convention),
         )
-        for picture in pictures
+        for image in images
     ]
     with closing(vlm.run(requests, watch=watch)) as run:
         replies = list(run.in_order())
         report = run.report(replies)
     notes = [*report["notes"], *filter(None, [convention.caveat])]
     found = []
-    for number, (picture, reply) in enumerate(zip(pictures, replies, strict=True), 1):
-        boxes = read_boxes(reply, convention, picture.size)
+    for number, (image, reply) in enumerate(zip(images, replies, strict=True), 1):
+        boxes = read_boxes(reply, convention, image.size)
         found.append([box for box in boxes if box["width"] and box["height"]])
         if len(found[-1]) < len(boxes):
-            notes.append(f"Picture {number}: boxes without an area inside the picture were left out.")
+            notes.append(f"Image {number}: boxes without an area inside the image were left out.")
         if reply.finish_reason == "length":
-            notes.append(f"Picture {number}: max_tokens cut the answer, so boxes may be missing. Raise it.")
+            notes.append(f"Image {number}: max_tokens truncated the answer, so boxes may be missing. Raise it.")
     return found, report | {"notes": notes}
 
 
 def read_boxes(reply: Reply, convention: Convention, size: tuple[int, int]) -> list[Box]:
-    """Each box once, clipped to a picture of this size."""
+    """Each box once, clipped to an image of this size."""
     extent = reply.seen_sizes[0] if convention.seen_pixels else (_GRID, _GRID)
     boxes: list[Box] = []
     for entry in _whole_entries(reply.text):
@@ -137,7 +137,7 @@ def _schema(convention: Convention) -> dict[str, Any]:
 
 
 def _whole_entries(text: str) -> Iterator[dict[str, Any]]:
-    """The objects of a JSON list, up to where the token limit cut it."""
+    """The objects of a JSON list, up to where the token limit truncated it."""
     opening, end = re.compile(r"\{"), 0
     while start := opening.search(text, end):
         try:

@@ -1,4 +1,4 @@
-"""torch's own int8 and int4 matmuls, which keep decoding fast on NVIDIA cards without Triton."""
+"""torch's own int8 and int4 matmuls, which keep decoding fast on NVIDIA GPUs without Triton."""
 
 from dataclasses import replace
 from functools import cache

@@ -1,7 +1,7 @@
 """Tile sizes for the attention kernels, by architecture. Nothing is tuned on a user's machine.
 
 The sm_90 entries were timed on Hopper. The others were chosen from the compiler's output, to fit
-the card's shared memory and registers.
+the GPU's shared memory and registers.
 """
 
 from dataclasses import dataclass
@@ -56,21 +56,21 @@ def _table_name(gpu: Gpu) -> str | None:
         return next((name for name in ("gfx9", "gfx11", "gfx12") if gpu.arch.startswith(name)), None)
     if gpu.sm < 75:
         return None
-    # Cards not named here take the table that asks least of shared memory and needs no special instruction.
+    # GPUs not named here take the table that asks least of shared memory and needs no special instruction.
     named = {75: "sm_75", 80: "sm_80", 90: "sm_90", 100: "sm_100", 103: "sm_100", 120: "sm_120", 121: "sm_120"}
     return named.get(gpu.sm, "sm_86")
 
 
 @cache
-def tower_profile(gpu: Gpu) -> Profile:
-    """`rdna4_h72`: this card's tiles, with pointer loads."""
+def vision_profile(gpu: Gpu) -> Profile:
+    """`rdna4_h72`: this GPU's tiles, with pointer loads."""
     return Profile(_table_name(gpu) or "sm_75")
 
 
 @cache
 def fmha_profile(gpu: Gpu) -> Profile:
-    """`blackwell_fmha`: this card's tiles, with descriptors where it has the hardware for them."""
-    return Profile(tower_profile(gpu).table, descriptors=gpu.sm >= 90)
+    """`blackwell_fmha`: this GPU's tiles, with descriptors where it has the hardware for them."""
+    return Profile(vision_profile(gpu).table, descriptors=gpu.sm >= 90)
 
 
 def unsupported(gpu: Gpu, dtype: torch.dtype, head_dim: int, int8: bool = False) -> str | None:

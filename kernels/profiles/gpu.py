@@ -1,4 +1,4 @@
-"""The one place that tells cards apart, and finds out whether Triton launches on them."""
+"""The one place that tells GPUs apart, and finds out whether Triton launches on them."""
 
 import sys
 from dataclasses import dataclass
@@ -37,11 +37,11 @@ def describe(device: torch.device) -> Gpu:
         return Gpu("apple", "", "Apple GPU")
     if device.type != "cuda":
         return Gpu("cpu", "", device.type.upper())
-    card = torch.cuda.get_device_properties(device)
+    properties = torch.cuda.get_device_properties(device)
     # AMD first: gfx1201 reports capability 12.0, as an RTX 50 does.
     if torch.version.hip:
-        return Gpu("amd", card.gcnArchName.split(":")[0], card.name, card.multi_processor_count)
-    return Gpu("nvidia", f"sm_{card.major}{card.minor}", card.name, card.multi_processor_count)
+        return Gpu("amd", properties.gcnArchName.split(":")[0], properties.name, properties.multi_processor_count)
+    return Gpu("nvidia", f"sm_{properties.major}{properties.minor}", properties.name, properties.multi_processor_count)
 
 
 @cache

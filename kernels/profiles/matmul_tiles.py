@@ -5,8 +5,8 @@ The rules come from sweeps on Hopper. Few warps with long rows did best, as they
 
 from typing import NamedTuple
 
-from .gpu import Gpu
 from ..formats.matrix import Matrix
+from .gpu import Gpu
 
 
 class GemvTile(NamedTuple):

@@ -1,1 +1,1 @@
-"""Plain-torch twins: the test oracle, and what runs wherever Triton does not."""
+"""Plain-torch reference implementations: the test oracle, and what runs wherever Triton does not."""

@@ -10,7 +10,7 @@ MAX_SPLITS = 64  # the kernel divides a row's keys among at most this many progr
 
 def scratch_for(rows: int, heads: int, head_dim: int, device: torch.device) -> Tensor:
     """Room for the kernel's partial results. It also serves fewer rows, heads or dims."""
-    # Many rows fill the card by themselves, and so need few splits each.
+    # Many rows fill the GPU by themselves, and so need few splits each.
     return torch.empty(4 * (rows + MAX_SPLITS) * heads * (head_dim + 2), dtype=torch.float32, device=device)
 
 

@@ -20,10 +20,10 @@ def delta_step(
     decay_log: Tensor,  # (value heads,)
     decay_bias: Tensor,
     norm: Norm,
-    memory: Tensor,  # (rows, value heads, key dim, value dim), fp32
+    recurrent: Tensor,  # (rows, value heads, key dim, value dim), fp32
     out: Tensor,  # (rows, value heads * value dim)
 ) -> None:
-    rows, heads, key_dim, value_dim = memory.shape
+    rows, heads, key_dim, value_dim = recurrent.shape
     q, k = qkv[:, : -heads * value_dim].float().view(rows, 2, -1, key_dim).unbind(1)
     q, k = (
         (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)).repeat_interleave(heads // x.shape[1], dim=1)
@@ -32,8 +32,8 @@ def delta_step(
     v = qkv[:, -heads * value_dim :].float().view(rows, heads, value_dim)
     strength, decay = rates.chunk(2, dim=-1)
 
-    memory.mul_((-decay_log.float().exp() * functional.softplus(decay.float() + decay_bias)).exp()[..., None, None])
-    correction = (v - (memory * k[..., None]).sum(-2)) * strength.sigmoid()[..., None]
-    memory.addcmul_(k[..., None], correction[:, :, None])
-    recalled = (memory * (q * key_dim**-0.5)[..., None]).sum(-2).to(out.dtype)
+    recurrent.mul_((-decay_log.float().exp() * functional.softplus(decay.float() + decay_bias)).exp()[..., None, None])
+    correction = (v - (recurrent * k[..., None]).sum(-2)) * strength.sigmoid()[..., None]
+    recurrent.addcmul_(k[..., None], correction[:, :, None])
+    recalled = (recurrent * (q * key_dim**-0.5)[..., None]).sum(-2).to(out.dtype)
     out.copy_(norm(recalled).flatten(1) * functional.silu(gate.float()))

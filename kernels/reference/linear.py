@@ -10,7 +10,7 @@ from .activation import Activation, gated
 
 
 def slab_weights(device: torch.device) -> int:
-    """How many weights to unpack at a time: few enough for a CPU's cache, or for a small card's spare memory."""
+    """How many weights to unpack at a time: few enough for a CPU's cache, or for a small GPU's spare memory."""
     return 1 << 20 if device.type == "cpu" else 1 << 25
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 # The columns of `settings`. UNIFORM is the row's random number; MASKED says whether `allowed` applies.
 TEMPERATURE, TOP_K, TOP_P, MIN_P, PENALTY, UNIFORM, MASKED = range(7)
 COLUMNS = 8
-MOST_CANDIDATES = 128  # the kernel's limit; a wider choice needs the twin's sort
+MOST_CANDIDATES = 128  # the kernel's limit; a wider choice needs the reference implementation's sort
 BLOCK = 512
 
 

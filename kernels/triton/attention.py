@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..profiles.gpu import describe
 from ..profiles.attention_tiles import Profile, Tile, tile_for
+from ..profiles.gpu import describe
 from ..reference.attention import Mask
 from .flash import Shape, flash
 
@@ -21,7 +21,7 @@ class _Descriptor(TensorDescriptor):
 def attention(
     q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Mask, sinks: Tensor | None, profile: Profile
 ) -> Tensor:
-    """As its twin. `scale` is positive, and hidden values are finite, as for SDPA."""
+    """As its reference implementation. `scale` is positive, and hidden values are finite, as for SDPA."""
     return launch(q, aligned(k), None, v, scale, mask, sinks, profile)
 
 

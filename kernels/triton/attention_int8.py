@@ -1,7 +1,7 @@
 """Attention with Q and K multiplied in INT8, each row on a scale of its own.
 
 Keys share a large offset, which would use up their eight bits. Taking one vector from all the keys
-that a query sees does not change its softmax, so each segment (a picture, a window, a prompt) is
+that a query sees does not change its softmax, so each segment (an image, a window, a prompt) is
 centred first. Q is quantised inside the flash kernel.
 """
 
@@ -51,7 +51,7 @@ def _quantise_keys(
     tail = load_dims(k + key.to(tl.int64) * k_row * 8, live, MAIN, TAIL, DIM).to(tl.float32) if TAIL else None
 
     # Any centre is exact, so the mean of a sample will do, and K needs no pass of its own. The golden
-    # ratio spreads the sample without falling in step with a picture's rows.
+    # ratio spreads the sample without falling in step with an image's rows.
     fraction = tl.arange(0, BLOCK).to(tl.int64) * _GOLDEN & 0xFFFFFFFF
     begin = tl.min(tl.where(first < stop, first, key_count))
     while begin < key_count:

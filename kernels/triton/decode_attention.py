@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..profiles.gpu import describe
 from ..profiles.attention_tiles import step_tile
+from ..profiles.gpu import describe
 from ..reference.decode_attention import MAX_SPLITS
 from .flash import load_dims
 from .launcher import Launcher

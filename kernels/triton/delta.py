@@ -59,7 +59,7 @@ def _delta_step(
     rates: tl.tensor,
     decay_log: tl.tensor,
     decay_bias: tl.tensor,
-    memory: tl.tensor,
+    recurrent: tl.tensor,
     out: tl.tensor,
     gates_stride: tl.tensor,
     weight: tl.tensor,
@@ -86,7 +86,7 @@ def _delta_step(
     rate = tl.load(rates + HEADS).to(tl.float32) + tl.load(decay_bias + head).to(tl.float32)
     softplus = tl.maximum(rate, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(rate)))
 
-    place = memory + ((row * HEADS + head) * KEY_DIM + key[:, None]) * VALUE_DIM + value[None, :]
+    place = recurrent + ((row * HEADS + head) * KEY_DIM + key[:, None]) * VALUE_DIM + value[None, :]
     state = tl.load(place) * tl.exp(-tl.exp(tl.load(decay_log + head).to(tl.float32)) * softplus)
     state += k[:, None] * ((v - tl.sum(state * k[:, None], axis=0)) * strength)[None, :]
     tl.store(place, state)
@@ -102,10 +102,10 @@ def delta_step(
     decay_log: Tensor,
     decay_bias: Tensor,
     norm: Norm,
-    memory: Tensor,
+    recurrent: Tensor,
     out: Tensor,
 ) -> None:
-    rows, heads, key_dim, value_dim = memory.shape
+    rows, heads, key_dim, value_dim = recurrent.shape
     key_heads = (qkv.shape[1] - heads * value_dim) // (2 * key_dim)
     _delta_step[(rows, heads)](
         qkv,
@@ -113,7 +113,7 @@ def delta_step(
         rates,
         decay_log,
         decay_bias,
-        memory,
+        recurrent,
         out,
         gate.stride(0),
         *unpack(norm),

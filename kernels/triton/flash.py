@@ -2,7 +2,7 @@
 
 Every mask comes down to one span of keys for each query. A program takes a block of rows, which
 are the (query, head) pairs of one KV head, and walks over the keys that any of them sees. So
-packed pictures, windows and padding cost nothing for the keys that they hide.
+packed images, windows and padding cost nothing for the keys that they hide.
 """
 
 from dataclasses import dataclass

@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..formats.matrix import Matrix
 from ..profiles.gpu import describe
 from ..profiles.matmul_tiles import gemm_tile
-from ..formats.matrix import Matrix
 from .gemv import low_column, small_float, step_and_zero
 
 

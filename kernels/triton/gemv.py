@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..formats.matrix import Matrix
 from ..profiles.gpu import describe
 from ..profiles.matmul_tiles import gemv_tile, lanes
-from ..formats.matrix import Matrix
 from .activation import activate
 
 # A small integer's bits, read as a float, are that integer times 2**-149. So codes need no conversion:

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..formats.matrix import Matrix
-from ..reference import linear as twin
+from ..reference import linear as reference
 from ..reference.activation import Activation
 from .activation import gated
 from .gemm import gemm
@@ -23,14 +23,14 @@ def linear(x: Tensor, matrix: Matrix, out: Tensor) -> None:
     if len(x) == 1:
         gemv(x, matrix, None, None, out)
     elif matrix.bits is None:
-        twin.linear(x, matrix, out)  # cuBLAS
+        reference.linear(x, matrix, out)  # cuBLAS
     elif len(x) <= _MOST_FUSED_TOKENS:
         gemm(x, matrix, None, out)
     elif matrix.rows * matrix.columns <= _MOST_UNPACKED:
-        twin.linear(x, _unpacked(matrix, x.dtype), out)
+        reference.linear(x, _unpacked(matrix, x.dtype), out)
     else:
         for rows, slab in matrix.slabs(_MOST_UNPACKED // 2):
-            twin.linear(x, _unpacked(slab, x.dtype), out[:, rows])
+            reference.linear(x, _unpacked(slab, x.dtype), out[:, rows])
 
 
 def _unpacked(matrix: Matrix, dtype: torch.dtype) -> Matrix:

@@ -4,12 +4,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..reference import sample as twin
+from ..reference import sample as reference
 
 TEMPERATURE, TOP_K, TOP_P, MIN_P, PENALTY, UNIFORM, MASKED = map(
-    tl.constexpr, (twin.TEMPERATURE, twin.TOP_K, twin.TOP_P, twin.MIN_P, twin.PENALTY, twin.UNIFORM, twin.MASKED)
+    tl.constexpr,
+    (
+        reference.TEMPERATURE,
+        reference.TOP_K,
+        reference.TOP_P,
+        reference.MIN_P,
+        reference.PENALTY,
+        reference.UNIFORM,
+        reference.MASKED,
+    ),
 )
-COLUMNS, CANDIDATES, BLOCK = map(tl.constexpr, (twin.COLUMNS, twin.MOST_CANDIDATES, twin.BLOCK))
+COLUMNS, CANDIDATES, BLOCK = map(tl.constexpr, (reference.COLUMNS, reference.MOST_CANDIDATES, reference.BLOCK))
 LOWEST = tl.constexpr(-(2**63) + 1)
 LAST = tl.constexpr(0x7FFFFFFF)
 
@@ -101,7 +110,7 @@ def _draw(
 def sample(
     logits: Tensor, settings: Tensor, allowed: Tensor, seen: Tensor, candidates: int, scratch: Tensor, picked: Tensor
 ) -> None:
-    assert candidates <= twin.MOST_CANDIDATES
+    assert candidates <= reference.MOST_CANDIDATES
     rows, vocabulary = logits.shape
     blocks = scratch.shape[1]
     _best_of_blocks[(rows, blocks)](logits, settings, allowed, seen, scratch, vocabulary, num_warps=2)

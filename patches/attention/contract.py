@@ -12,7 +12,7 @@ from .masks import MaskKind, PackedSight, Sight
 
 # cuDNN spends about 60 ms on planning for each new length, so it is kept for calls with this many queries.
 LONG_TEXT = 4096  # from here on it is the fastest kernel on Hopper
-LONG_TOWER = 16384  # picture sizes vary more, and from here on one pass repays the plan
+LONG_VISION = 16384  # image sizes vary more, and from here on one pass repays the plan
 
 
 class AttentionCall(NamedTuple):

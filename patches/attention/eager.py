@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ...errors import FoveaError
-from .masks import causal_mask
 from .contract import AttentionCall, Operands, by_segment
+from .masks import causal_mask
 
 
 class Eager:

@@ -12,7 +12,7 @@ from ...kernels.reference.attention import Mask
 MaskKind = Literal[
     "none",
     "causal",  # the last query sees the last key
-    "packed",  # pictures or windows end to end, each seeing only itself
+    "packed",  # images or windows end to end, each seeing only itself
     "spans",  # each query sees one run of keys
     "holes",  # the same, less some keys that nobody sees
     "dense",  # any other boolean mask, or one that was not examined

@@ -1,6 +1,6 @@
 """The fast decoder's attention where Triton is missing: two matrix products.
 
-Given a mask and one query, SDPA has a single thread block walk each head's whole cache, and leaves the card idle.
+Given a mask and one query, SDPA has a single thread block walk each head's whole cache, and leaves the GPU idle.
 """
 
 import torch

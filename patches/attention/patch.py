@@ -12,13 +12,13 @@ from transformers.masking_utils import sdpa_mask
 
 from ...journal import Journal, Phase
 from ...kernels.dispatch import Kernels, Operation
-from .contract import LONG_TEXT, LONG_TOWER, AttentionCall, Operands
+from ..override import Entry, entered, overridden
+from ..vision.forwards import vision_forwards
+from .contract import LONG_TEXT, LONG_VISION, AttentionCall, Operands
+from .masks import ADDITIVE, CAUSAL, DENSE, OPEN, PackedSight, Sight, examine
 from .priority import EAGER, H72
 from .selector import Selector
-from .masks import ADDITIVE, CAUSAL, DENSE, OPEN, PackedSight, Sight, examine
-from ..override import Entry, entered, overridden
 from .text_rope import text_forwards
-from ..vision.forwards import tower_forwards
 
 # transformers gives a meaning to names that contain "flash", "sdpa" or "flex_attention".
 _NAME = "fovea"
@@ -35,11 +35,11 @@ _LEFT_ALONE = ("minimax_m3", "timm_", "qwen2_5_omni")
 
 
 class _Part:
-    """The text model or a tower, while it is patched."""
+    """The text model or a vision encoder, while it is patched."""
 
     def __init__(self, selector: Selector, phase: Phase, journal: Journal, implies_causality: bool) -> None:
         self.selector, self.phase, self.journal = selector, phase, journal
-        self.tower = phase == "vision"
+        self.encoder = phase == "vision"
         # A model written for eager attention says everything in its masks, and its `is_causal` may be wrong.
         self.implies_causality = implies_causality
         self._sights = WeakIdKeyDictionary()
@@ -102,7 +102,7 @@ def _attention(
         one_query=queries == 1,
         square=queries == keys,
         whole_tiles=keys % 64 == 0,
-        long=queries >= (LONG_TOWER if part.tower else LONG_TEXT),
+        long=queries >= (LONG_VISION if part.encoder else LONG_TEXT),
         sinks=sinks is not None,
         extras=tuple(extras),
     )
@@ -114,7 +114,7 @@ def _attention(
 def _build_mask(*, config: Any, q_length: int, kv_length: int, **arguments: Any) -> Tensor | None:
     """Without a builder under its name, a backend is silently given no masks at all."""
     part = _patched[id(config)]
-    if not part.tower:
+    if not part.encoder:
         part.phase = "decode" if q_length == 1 else "prefill"
     # "No mask" has to mean one thing here: that the last query sees the last key.
     if not part.implies_causality or q_length not in (1, kv_length):
@@ -131,7 +131,7 @@ class AttentionPatch:
         dtype = model.get_input_embeddings().weight.dtype
         self._text = Selector(attention, kernels, dtype, strict)
         same = vision_attention in ("same", attention)
-        tower = self._text if same else Selector(vision_attention, kernels, dtype, strict)
+        encoder = self._text if same else Selector(vision_attention, kernels, dtype, strict)
         self._parts: list[tuple[Any, Selector, Phase, bool]] = []
         self._notes: list[str] = []
         text_type = model.config.get_text_config().model_type
@@ -141,15 +141,15 @@ class AttentionPatch:
             is_text = config.model_type == text_type
             if (config.sub_configs and not is_text) or "audio" in config.model_type:
                 continue
-            selector = self._text if is_text else tower
+            selector = self._text if is_text else encoder
             if _takes_backends(part):
                 self._parts.append((config, selector, "prefill" if is_text else "vision", part._supports_sdpa))
                 self._notes += selector.notes
             else:
                 self._notes.append(f"{type(part).__name__} takes no attention backend, and ran its own attention.")
         if attention == H72 and all(phase != "vision" for _, _, phase, _ in self._parts):
-            self._notes.append(f"{H72} serves vision towers, and this model has none that it can. It ran as auto.")
-        self._forwards = tower_forwards(model, kernels, _attention)
+            self._notes.append(f"{H72} serves vision encoders, and this model has none that it can. It ran as auto.")
+        self._forwards = vision_forwards(model, kernels, _attention)
         # `eager` is what everything else is held against, so its text layers stay as transformers wrote them.
         if attention != EAGER and not kernels.missing:
             self._forwards += text_forwards(model, kernels)

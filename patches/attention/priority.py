@@ -2,8 +2,8 @@
 
 import torch
 
-from ...kernels.profiles.gpu import Gpu, describe, triton_problem
 from ...kernels.profiles.attention_tiles import unsupported
+from ...kernels.profiles.gpu import Gpu, describe, triton_problem
 from .contract import AttentionCall
 from .names import CHOICES
 
@@ -15,8 +15,8 @@ TRITON_CHOICES = ("sage", H72, FMHA)
 # and heads up to 256. Only the sm_90 row is measured. Elsewhere torch keeps the calls that it has a tuned kernel for.
 # fmt: off
 AUTO = {
-    #            ------ tower ------   ------------- text -------------
-    # card       plain       other     plain      plain, long     other
+    #            ------ vision encoder ------   ------------- text -------------
+    # GPU       plain       other     plain      plain, long     other
     "sm_90":    (FMHA,       FMHA,     FMHA,      SDPA,           FMHA),
     "sm_80+":   (SDPA,       H72,      SDPA,      SDPA,           FMHA),
     "rdna":     (H72,        H72,      FMHA,      FMHA,           FMHA),  # SDPA often has no tiled kernel here
@@ -48,19 +48,19 @@ def asked_for(choice: str, call: AttentionCall) -> tuple[str, ...]:
 def automatic(call: AttentionCall) -> tuple[str, ...]:
     """Exact backends only. Eager comes last, and declines nothing."""
     row = auto_row(call.gpu)
-    tower_plain, tower_other, text_plain, text_long, text_other = AUTO[row]
+    vision_plain, vision_other, text_plain, text_long, text_other = AUTO[row]
     if call.one_query:
-        # Stock `generate` waits for the host at every step, and SDPA is the cheapest to launch.
+        # transformers' `generate` waits for the host at every step, and SDPA is the cheapest to launch.
         first = SPLIT_KV if row != "other" and (row == "rdna" or not call.plain) else SDPA
     elif call.phase == "vision":
-        first = tower_plain if call.plain else tower_other
+        first = vision_plain if call.plain else vision_other
     else:
         first = (text_long if call.long else text_plain) if call.plain else text_other
     return (first, FMHA, SDPA, EAGER) if first == H72 else (first, SDPA, FMHA, EAGER)
 
 
 def cannot_run(choice: str, gpu: Gpu, no_triton: str | None, dtype: torch.dtype) -> str | None:
-    """Why a choice can serve no call at all on this card and in this type, or None."""
+    """Why a choice can serve no call at all on this GPU and in this type, or None."""
     return (
         (no_triton or unsupported(gpu, dtype, head_dim=64, int8=choice == "sage")) if choice in TRITON_CHOICES else None
     )

@@ -31,7 +31,7 @@ class SagePackage:
 
     def declines(self, call: AttentionCall) -> str | None:
         if call.gpu.sm < 80:
-            return "the package needs an NVIDIA card from Ampere on"
+            return "the package needs an NVIDIA GPU from Ampere on"
         if isinstance(self._core, str):
             return self._core
         if self._version_2 and call.gpu.arch not in ENTRIES:

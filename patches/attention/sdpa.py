@@ -8,8 +8,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from ...kernels.profiles.gpu import Gpu
 from ...kernels.reference.decode_attention import decode_attention
-from .masks import causal_mask
 from .contract import AttentionCall, Operands, by_segment, unhonoured
+from .masks import causal_mask
 
 
 class Sdpa:

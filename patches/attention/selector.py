@@ -18,13 +18,13 @@ from .priority import EAGER, SDPA, SPLIT_KV, TRITON_CHOICES, asked_for, auto_row
 from .sage import SagePackage
 from .sdpa import Sdpa, sdpa_step
 from .self_check import check_backend, check_step
-from .triton_kernels import Fmha, Int8, SplitKv, TowerH72
+from .triton_kernels import Fmha, Int8, SplitKv, VisionH72
 
-_WHERE = {"vision": "in the vision tower", "prefill": "in prefill", "decode": "in decoding"}
+_WHERE = {"vision": "in the vision encoder", "prefill": "in prefill", "decode": "in decoding"}
 
 
 def all_backends() -> dict[str, Backend]:
-    backends: list[Backend] = [Sdpa(), Eager(), SagePackage(), Int8(), TowerH72(), Fmha(), SplitKv()]
+    backends: list[Backend] = [Sdpa(), Eager(), SagePackage(), Int8(), VisionH72(), Fmha(), SplitKv()]
     return {backend.name: backend for backend in backends}
 
 

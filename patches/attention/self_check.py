@@ -8,8 +8,8 @@ from torch import Tensor
 from ...kernels.dispatch import Operation
 from ...kernels.reference.attention import attend
 from ...kernels.reference.decode_attention import decode_attention, scratch_for
-from .masks import ADDITIVE, CAUSAL, DENSE, OPEN, MaskKind, PackedSight, Sight, causal_mask, examine
 from .contract import AttentionCall, Backend, Operands
+from .masks import ADDITIVE, CAUSAL, DENSE, OPEN, MaskKind, PackedSight, Sight, causal_mask, examine
 
 # Relative to the result's norm: about four times what rounding to the type costs a right kernel.
 _ROUNDING = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 2e-3}
@@ -52,7 +52,7 @@ def check_step(step: Operation, call: AttentionCall, device: torch.device) -> st
 
 
 def attempt(check: Callable[..., str | None], *arguments: object) -> str | None:
-    """A check that raises has found a problem too, unless the card merely ran out of memory."""
+    """A check that raises has found a problem too, unless the GPU merely ran out of memory."""
     try:
         return check(*arguments)
     except torch.OutOfMemoryError:

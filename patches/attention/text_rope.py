@@ -14,7 +14,7 @@ from ..override import Override
 from ..vision.forwards import QWEN_FAMILIES, family_of
 
 _FAMILIES = (*QWEN_FAMILIES, "qwen2", "qwen3", "llama", "gemma3")
-_STOCK = "apply_rotary_pos_emb"
+_ORIGINAL = "apply_rotary_pos_emb"
 
 
 def text_forwards(model: nn.Module, kernels: Kernels) -> list[Override]:
@@ -23,8 +23,8 @@ def text_forwards(model: nn.Module, kernels: Kernels) -> list[Override]:
     copies = {}
     for layer_class in {type(layer) for layer in layers}:
         forward = inspect.unwrap(layer_class.forward)
-        if _STOCK in forward.__code__.co_names and _turns_as_ours(forward.__globals__[_STOCK]):
-            names = forward.__globals__ | {_STOCK: partial(_rotate, kernels)}
+        if _ORIGINAL in forward.__code__.co_names and _turns_as_ours(forward.__globals__[_ORIGINAL]):
+            names = forward.__globals__ | {_ORIGINAL: partial(_rotate, kernels)}
             copies[layer_class] = FunctionType(forward.__code__, names, None, forward.__defaults__, forward.__closure__)
     return [(layer, "forward", MethodType(copies[type(layer)], layer)) for layer in layers if type(layer) in copies]
 
@@ -40,10 +40,10 @@ def _rotate(run: Callable[..., None], q: Tensor, k: Tensor, cos: Tensor, sin: Te
     return q_out.transpose(1, 2), k_out.transpose(1, 2)
 
 
-def _turns_as_ours(stock: Callable[..., tuple[Tensor, Tensor]]) -> bool:
+def _turns_as_ours(original: Callable[..., tuple[Tensor, Tensor]]) -> bool:
     """A release of transformers that changes the formula keeps its own."""
     values = torch.arange(4 * 2 * 3 * 8, dtype=torch.float32, device="cpu").sin().bfloat16()
     q, k, cos, sin = values.view(4, 1, 2, 3, 8)
     arguments = (q, k, cos[:, 0], sin[:, 0])
-    ours = _rotate(lambda twin, *rest: twin(*rest), *arguments)
-    return all(map(torch.equal, ours, stock(*arguments)))
+    ours = _rotate(lambda reference, *rest: reference(*rest), *arguments)
+    return all(map(torch.equal, ours, original(*arguments)))

@@ -7,8 +7,8 @@ from importlib import import_module
 import torch
 from torch import Tensor
 
+from ...kernels.dispatch import Operation, triton_namesake
 from ...kernels.profiles import attention_tiles as tiles
-from ...kernels.dispatch import Operation, compiled_namesake
 from ...kernels.reference.decode_attention import decode_attention, scratch_for
 from .contract import AttentionCall, Operands, unhonoured
 
@@ -33,13 +33,13 @@ class Fmha:
     @cached_property
     def _launch(self) -> Callable[..., Tensor]:
         module = "attention_int8" if self.int8 else "attention"
-        launch: Callable[..., Tensor] = import_module(f"...kernels.compiled.{module}", __package__).attention
+        launch: Callable[..., Tensor] = import_module(f"...kernels.triton.{module}", __package__).attention
         return launch
 
 
-class TowerH72(Fmha):
+class VisionH72(Fmha):
     name = "rdna4_h72"
-    profile = staticmethod(tiles.tower_profile)
+    profile = staticmethod(tiles.vision_profile)
 
     def declines(self, call: AttentionCall) -> str | None:
         if call.head_dim not in (64, 72, 80):
@@ -54,7 +54,7 @@ class Int8(Fmha):
 
 
 class SplitKv:
-    """One query over a whole cache, which is what stock `generate` asks at each step."""
+    """One query over a whole cache, which is what transformers' `generate` asks at each step."""
 
     name = "blackwell_fmha_split_kv"
     tolerance: float | None = 0.0
@@ -77,4 +77,4 @@ class SplitKv:
 
     @cached_property
     def step(self) -> Operation:
-        return compiled_namesake(decode_attention)
+        return triton_namesake(decode_attention)

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...kernels.formats import torch_matmuls
 from ...kernels.dispatch import Kernels
+from ...kernels.formats import torch_matmuls
 from ...kernels.formats.matrix import TILE_ROWS
 from ...kernels.formats.packing import pack
 from .weights import HostTable, QuantisedExperts, QuantisedWeight
@@ -22,7 +22,7 @@ _KEPT_IN_EIGHT_BITS = ("q_proj", "k_proj", "v_proj")
 
 
 def bits_by_weight(model: Any, precision: str) -> dict[str, int]:
-    """The language model's weights that `precision` quantises, by name. Towers stay dense."""
+    """The language model's weights that `precision` quantises, by name. Vision encoders stay dense."""
     if precision not in BITS:
         return {}
     language = set(model.get_decoder().modules())

@@ -1,4 +1,4 @@
-"""Faster forwards for the layers of the vision towers. Each computes what the stock one does."""
+"""Faster forwards for the layers of the vision encoders. Each computes what transformers' one does."""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,8 +22,8 @@ def family_of(module: nn.Module) -> str:
     return type(module).__module__.rpartition(".modeling_")[2]
 
 
-def tower_forwards(model: nn.Module, kernels: Kernels, attend: Attend) -> list[Override]:
-    """The modules to replace, each with its forward. Other towers need only the attention registry."""
+def vision_forwards(model: nn.Module, kernels: Kernels, attend: Attend) -> list[Override]:
+    """The modules to replace, each with its forward. Other vision encoders need only the attention registry."""
     forwards: list[Override] = []
     for module in model.modules():
         family, name = family_of(module), type(module).__name__
@@ -39,7 +39,7 @@ def tower_forwards(model: nn.Module, kernels: Kernels, attend: Attend) -> list[O
 
 
 def _qwen_patch_embedding(module: Any, patches: Tensor) -> Tensor:
-    """Its Conv3d has one position a patch, so it is a linear layer, which no torch version or card runs slowly."""
+    """Its Conv3d has one position a patch, so it is a linear layer, which no torch version or GPU runs slowly."""
     weight = module.proj.weight.flatten(1)
     return linear(patches.reshape(-1, weight.shape[1]).to(weight.dtype), weight, module.proj.bias)
 
@@ -54,7 +54,7 @@ def _qwen_attention(
     max_seqlen: int | None = None,
     **keywords: Any,
 ) -> Tensor:
-    """One call for all pictures and windows, where the stock layer waits for the device and makes one for each."""
+    """One call for all images and windows, where transformers' layer waits for the device and makes one for each."""
     tokens = len(hidden_states)
     q, k, v = module.qkv(hidden_states).view(tokens, 3, module.num_heads, -1).unbind(1)
     turned = q.new_empty(2, *q.shape)
@@ -79,7 +79,7 @@ def _gemma4_attention(
     k = module.k_norm(module.k_proj(hidden_states).view(shape))
     v = module.v_norm(module.v_proj(hidden_states).view(shape))
     q_out, k_out = torch.empty_like(q), torch.empty_like(k)
-    # Each half of a head turns by one axis of the picture, as a head of its own.
+    # Each half of a head turns by one axis of the image, as a head of its own.
     halves = (tensor.flatten(0, 1).chunk(2, -1) for tensor in (q, k, *position_embeddings, q_out, k_out))
     for q_half, k_half, cos, sin, q_turned, k_turned in zip(*halves, strict=True):
         kernels(qk_rope, q_half, k_half, cos, sin, "half", "each", q_turned, k_turned)

@@ -1,6 +1,6 @@
-"""The patch positions of a Qwen tower, worked out on the host once for each picture size.
+"""The patch positions of a Qwen vision encoder, worked out on the host once for each image size.
 
-The stock tower spends over a hundred small launches and several waits on them, with the card idle.
+transformers' vision encoder spends over a hundred small launches and several waits on them, with the GPU idle.
 """
 
 from functools import lru_cache
@@ -13,14 +13,14 @@ from transformers import vision_utils
 _Interpolation = tuple[int, str, bool]  # the side of the learned position table, and how it is resampled
 
 
-def forward_with_positions(tower: Any, hidden_states: Tensor, grid_thw: Tensor, **keywords: Any) -> Any:
-    """Call the stock tower with the keywords that it accepts in place of computing them."""
+def forward_with_positions(encoder: Any, hidden_states: Tensor, grid_thw: Tensor, **keywords: Any) -> Any:
+    """Call transformers' vision encoder with the keywords that it accepts in place of computing them."""
     grids = grid_thw.cpu()
     interpolation = None
-    if hasattr(tower, "pos_embed"):
-        interpolation = (tower.num_grid_per_side, tower.interpolation_mode, tower.interpolation_align_corners)
+    if hasattr(encoder, "pos_embed"):
+        interpolation = (encoder.num_grid_per_side, encoder.interpolation_mode, encoder.interpolation_align_corners)
     frames = [
-        _frame_positions(height, width, tower.spatial_merge_size, interpolation)
+        _frame_positions(height, width, encoder.spatial_merge_size, interpolation)
         for count, height, width in grids.tolist()
         for _ in range(count)
     ]
@@ -29,7 +29,7 @@ def forward_with_positions(tower: Any, hidden_states: Tensor, grid_thw: Tensor, 
         for name in frames[0]
     }
     positions["cu_seqlens"] = vision_utils.get_vision_cu_seqlens(grids)
-    return type(tower).forward(tower, hidden_states, grid_thw, **(positions | keywords))
+    return type(encoder).forward(encoder, hidden_states, grid_thw, **(positions | keywords))
 
 
 @lru_cache(maxsize=32)

@@ -1,4 +1,4 @@
-"""The doctor and the comparison on a real card, and with them every backend under the fast decoder's graph."""
+"""The doctor and the comparison on a real GPU, and with them every backend under the fast decoder's graph."""
 
 import pytest
 
@@ -10,7 +10,7 @@ from workbench.parity import noise
 
 pytestmark = pytest.mark.gpu
 STEP = "blackwell_fmha_split_kv"
-KERNELS = {  # in the tower and in the fast decoder
+KERNELS = {  # in the vision encoder and in the fast decoder
     "sdpa": ("sdpa", "sdpa"),
     "sage": ("sage_int8", STEP),
     "rdna4_h72": ("rdna4_h72", STEP),

@@ -5,10 +5,10 @@ import torch
 
 from fovea_vlm.journal import Journal
 from fovea_vlm.kernels.dispatch import Kernels
-from fovea_vlm.patches.attention.patch import AttentionPatch
 from fovea_vlm.patches.attention.eager import Eager
+from fovea_vlm.patches.attention.patch import AttentionPatch
 from fovea_vlm.patches.attention.selector import Selector
-from workbench.backend_trials import STEPS, forced_logits, load_stock, prompts, relative_error
+from workbench.backend_trials import STEPS, forced_logits, load_unpatched, prompts, relative_error
 from workbench.checkpoints import FAMILIES, TEXT_ONLY
 
 pytestmark = pytest.mark.gpu
@@ -16,7 +16,7 @@ DEVICE = torch.device("cuda", 0)
 SAGE = {"sage_package", "sage_int8"}
 FMHA = {"blackwell_fmha", "blackwell_fmha_split_kv"}
 EXACT = FMHA | {"sdpa", "rdna4_h72"}
-# What may run under each choice: in the tower, in prefill, and in stock decoding.
+# What may run under each choice: in the vision encoder, in prefill, and in transformers' decoding.
 ALLOWED = {
     "auto": (EXACT, EXACT, EXACT),
     "sdpa": ({"sdpa"}, {"sdpa"}, {"sdpa"}),
@@ -65,10 +65,10 @@ def typical_error(got, want):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_backend_matches_eager(family, call_errors):
-    model, processor = load_stock(family, torch.float32, DEVICE)
+    model, processor = load_unpatched(family, torch.float32, DEVICE)
     batches = [prompts(family, processor, rows) for rows in (1, 2)]
     exact = torch.cat([forced_logits(model, inputs) for inputs in batches], 1)
-    model, _ = load_stock(family, torch.bfloat16, DEVICE)
+    model, _ = load_unpatched(family, torch.bfloat16, DEVICE)
     rounding = typical_error(torch.cat([forced_logits(model, inputs) for inputs in batches], 1), exact)
     text = model.config.get_text_config()
     layers = text.num_hidden_layers - getattr(text, "layer_types", []).count("linear_attention")
@@ -92,7 +92,7 @@ def test_every_backend_matches_eager(family, call_errors):
 @pytest.mark.parametrize(("family", "phases"), [("qwen3_vl", ["prefill"]), ("smolvlm", ["vision", "prefill"])])
 def test_the_real_sageattention_serves_the_calls_that_it_gets_right(family, phases, call_errors):
     pytest.importorskip("sageattention")
-    model, processor = load_stock(family, torch.bfloat16, DEVICE)
+    model, processor = load_unpatched(family, torch.bfloat16, DEVICE)
     inputs = prompts(family, processor, 1)
     inputs.pop("pixel_attention_mask", None)
     _, journal = run(model, inputs, "sage")

@@ -1,4 +1,4 @@
-"""The graphed decoder on its Triton kernels, and on the twins."""
+"""The graphed decoder on its Triton kernels, and on the reference implementations."""
 
 import pytest
 import torch
@@ -30,7 +30,7 @@ def checked_report(vlm, family):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("family", FAST)
-def test_graphed_logits_equal_stock(family, precision):
+def test_graphed_logits_equal_transformers(family, precision):
     report = checked_report(load(tiny_checkpoint(family), precision=precision), family)
     assert set(report["kernels"].values()) == {"triton"}, report["notes"]
 
@@ -118,7 +118,7 @@ def test_a_fault_during_capture_leaves_the_next_run_right(monkeypatch, fault):
     assert run.report()["graph"]
 
 
-def test_the_sampling_kernel_draws_what_its_twin_draws():
+def test_the_sampling_kernel_draws_what_its_reference_draws():
     device = torch.device("cuda", 0)
     plain = Kernels(device)
     plain.missing = "hidden"

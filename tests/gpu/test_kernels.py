@@ -1,4 +1,4 @@
-"""The kernels on a real card, against float64."""
+"""The kernels on a real GPU, against float64."""
 
 import shutil
 import subprocess
@@ -11,9 +11,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from fovea_vlm.kernels.custom_ops import register
+from fovea_vlm.kernels.profiles.attention_tiles import HEAD_DIMS, Profile, fmha_profile, vision_profile
 from fovea_vlm.kernels.profiles.gpu import describe
-from fovea_vlm.kernels.profiles.attention_tiles import HEAD_DIMS, Profile, fmha_profile, tower_profile
-from fovea_vlm.kernels.reference import rope as rope_twin
+from fovea_vlm.kernels.reference import rope as rope_reference
 from fovea_vlm.kernels.reference.attention import Mask
 from workbench.attention_cases import SPAN_MASKS, Cases, error, exact, exact_step, same_bits
 from workbench.environment import with_path
@@ -29,9 +29,9 @@ CAPTURED = WORK / "captured" / "smolvlm_qkv.safetensors"
 def profile_for(table):
     gpu = describe(torch.device("cuda"))
     if table in ("own", "pointers"):
-        return (fmha_profile if table == "own" else tower_profile)(gpu)
+        return (fmha_profile if table == "own" else vision_profile)(gpu)
     if gpu.sm not in (90, 100):
-        pytest.skip("other cards' tiles need a card with as much shared memory")
+        pytest.skip("other GPUs' tiles need a GPU with as much shared memory")
     return Profile(table, descriptors=table == "sm_120")
 
 
@@ -104,12 +104,12 @@ def test_int8_error_on_smolvlms_own_tensors(record_property):
 
     tensors, errors = load_file(CAPTURED, device="cuda"), {}
     for layer in sorted({name.rpartition(".")[0] for name in tensors}):
-        mask = Mask("none" if layer.startswith("tower") else "top_left")
+        mask = Mask("none" if layer.startswith("encoder") else "top_left")
         call = *(tensors[f"{layer}.{name}"] for name in "qkv"), 64**-0.5, mask, None
         errors[layer] = error(attention(*call, profile_for("own")), exact(*call))
         record_property(layer, errors[layer])
-    # The 2% that holds for Gaussians holds for the tower. Some text layers lose more than twice that.
-    assert errors and all(found < (0.02 if "tower" in layer else 0.06) for layer, found in errors.items()), errors
+    # The 2% that holds for Gaussians holds for the vision encoder. Some text layers lose more than twice that.
+    assert errors and all(found < (0.02 if "encoder" in layer else 0.06) for layer, found in errors.items()), errors
 
 
 @pytest.mark.parametrize(
@@ -157,7 +157,7 @@ def test_rope_is_bit_exact(pairing, rounding, dtype):
         inputs = cases.rope(333, *HEADS[dim], dim, width, rounding)
         actual, expected = ([x.new_full(x.shape, torch.nan) for x in inputs[:2]] for _ in range(2))
         qk_rope(*inputs, pairing, rounding, *actual)
-        rope_twin.qk_rope(*inputs, pairing, rounding, *expected)
+        rope_reference.qk_rope(*inputs, pairing, rounding, *expected)
         assert all(map(same_bits, actual, expected)), (dim, width)
 
 
@@ -175,7 +175,7 @@ def test_custom_ops_run_the_kernels():
 
 @pytest.mark.parametrize("module", MODULES)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-def test_samples_match_their_twins(module, dtype):
+def test_samples_match_their_references(module, dtype):
     assert not mismatches(module, "cuda", dtype)
 
 

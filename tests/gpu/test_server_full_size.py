@@ -27,11 +27,11 @@ def install_model(server):
     return folder
 
 
-def caption(server, precision, sampler_gib=None, seed=0, picture=0):
+def caption(server, precision, sampler_gib=None, seed=0, image=0):
     """The text, the report, and what a sampler saw that ran first."""
     flow = Flow(server)
     vlm = flow.add("FoveaLoadModel", model="full", precision=precision)
-    images = flow.add("NeighbourPictures", first=picture, width=1024, height=1024)
+    images = flow.add("NeighbourImages", first=image, width=1024, height=1024)
     if sampler_gib:
         vlm = flow.add("NeighbourSampler", after=vlm, gib=sampler_gib, seed=seed)
         seen = flow.add("PreviewAny", source=(vlm[0], 1))
@@ -56,7 +56,7 @@ def test_it_answers_is_evicted_and_answers_the_same(tmp_path):
         shutil.rmtree(folder)  # from here on, reading it again would fail
         evicted = freed(server, forget=False)["vram"]
         again, report_again, _ = caption(server, "bf16", seed=1)
-        other, warm, _ = caption(server, "bf16", picture=1)  # not in the feature cache, so the tower runs again
+        other, warm, _ = caption(server, "bf16", image=1)  # not in the feature cache, so the vision encoder runs again
         process = server.ask("/neighbour/process")
 
     print(f"VRAM in GiB: start {start / GIB:.3f}, loaded {loaded / GIB:.3f}, evicted {evicted / GIB:.3f}")
@@ -71,9 +71,9 @@ def test_it_answers_is_evicted_and_answers_the_same(tmp_path):
     assert (process["allocator"], process["dynamic_vram"]) == ("cudaMallocAsync", True)
 
 
-@pytest.mark.whole_card
-def test_it_takes_turns_with_a_sampler_on_a_12_gb_card(tmp_path):
-    full_size_checkpoint("Qwen3-VL-8B")  # made on the card, while that is still large
+@pytest.mark.whole_gpu
+def test_it_takes_turns_with_a_sampler_on_a_12_gb_gpu(tmp_path):
+    full_size_checkpoint("Qwen3-VL-8B")  # made on the GPU, while that is still large
     with all_but(12 * GIB), start_gpu_server(tmp_path) as server:
         folder = install_model(server)
         start = server.ask("/neighbour/memory")["vram"]
@@ -83,7 +83,7 @@ def test_it_takes_turns_with_a_sampler_on_a_12_gb_card(tmp_path):
         turns = [caption(server, "int4", sampler_gib=9.0, seed=seed) for seed in range(20)]
         seconds = (time.monotonic() - began) / len(turns)
         end = freed(server, forget=False)["vram"]
-        with pytest.raises(RuntimeError, match="out of memory"):  # the card really is that small
+        with pytest.raises(RuntimeError, match="out of memory"):  # the GPU really is that small
             caption(server, "int4", sampler_gib=12.5)
 
     texts, reports, seen = zip(*turns, strict=True)

@@ -24,7 +24,7 @@ def test_200_mixed_runs_leave_memory_flat(server):
     rounds = soak(server)
     end = freed(server, forget=True)
     settled, last = rounds[1], rounds[-1]
-    assert last["vram"] > end["vram"]  # so it did run on the card
+    assert last["vram"] > end["vram"]  # so it did run on the GPU
     assert last["vram"] - settled["vram"] < 2 * MIB
     assert last["host"] - settled["host"] < 128 * MIB
     assert last["alive"] == settled["alive"]

@@ -1,4 +1,4 @@
-"""What the attention and RoPE kernels compile to on cards that are not here."""
+"""What the attention and RoPE kernels compile to on GPUs that are not here."""
 
 import re
 from itertools import product
@@ -6,11 +6,18 @@ from itertools import product
 import pytest
 import torch
 
+from fovea_vlm.kernels.profiles.attention_tiles import (
+    HEAD_DIMS,
+    TABLES,
+    Profile,
+    fmha_profile,
+    unsupported,
+    vision_profile,
+)
 from fovea_vlm.kernels.profiles.gpu import Gpu
-from fovea_vlm.kernels.profiles.attention_tiles import HEAD_DIMS, TABLES, Profile, fmha_profile, tower_profile, unsupported
 from fovea_vlm.kernels.reference.attention import Mask
 from workbench.attention_cases import SPAN_MASKS, Cases
-from workbench.cross_compile import card, compile_for, cross_compiled
+from workbench.cross_compile import compile_for, cross_compiled, gpu_named
 
 pytestmark = pytest.mark.xdist_group("cross_compile")
 
@@ -24,10 +31,9 @@ def matrix(default, *axes):
 
 
 def flash_for(arch, dim, *, profile=fmha_profile, int8=False, dtype=torch.bfloat16):
-    from fovea_vlm.kernels.triton import attention
-    from fovea_vlm.kernels.triton import attention_int8
+    from fovea_vlm.kernels.triton import attention, attention_int8
 
-    gpu = card(arch)
+    gpu = gpu_named(arch)
     cases = Cases(0, "cpu", dtype if gpu.bf16 else torch.float16)
     q, k, v = (cases.heads(1, heads, 9, dim, "fused") for heads in (2 if dim < 128 else 8, 2, 2))
     launcher = (attention_int8 if int8 else attention).attention
@@ -51,23 +57,23 @@ def flash_for(arch, dim, *, profile=fmha_profile, int8=False, dtype=torch.bfloat
         ),
     ],
 )
-def test_each_card_gets_its_own_table(arch, table, descriptors):
-    assert fmha_profile(card(arch)) == Profile(table, descriptors)
-    assert tower_profile(card(arch)) == Profile(table, False)
+def test_each_gpu_gets_its_own_table(arch, table, descriptors):
+    assert fmha_profile(gpu_named(arch)) == Profile(table, descriptors)
+    assert vision_profile(gpu_named(arch)) == Profile(table, False)
     assert tuple(TABLES[table]) == HEAD_DIMS
-    assert unsupported(card(arch), torch.float16, 72) is None
+    assert unsupported(gpu_named(arch), torch.float16, 72) is None
 
 
 @pytest.mark.parametrize(
     ("arguments", "reason"),
     [
-        ((card("gfx1030"), torch.float16, 72), "gfx1030"),
-        ((card("sm_70"), torch.float16, 72), "sm_70"),
+        ((gpu_named("gfx1030"), torch.float16, 72), "gfx1030"),
+        ((gpu_named("sm_70"), torch.float16, 72), "sm_70"),
         ((Gpu("apple", "", "Apple GPU"), torch.float16, 72), "Apple GPU"),
-        ((card("sm_75"), torch.bfloat16, 72), "no bf16"),
-        ((card("sm_75"), torch.float16, 72, True), "INT8"),
-        ((card("sm_90"), torch.float32, 72), "float32"),
-        ((card("sm_90"), torch.float16, 48), "48"),
+        ((gpu_named("sm_75"), torch.bfloat16, 72), "no bf16"),
+        ((gpu_named("sm_75"), torch.float16, 72, True), "INT8"),
+        ((gpu_named("sm_90"), torch.float32, 72), "float32"),
+        ((gpu_named("sm_90"), torch.float16, 48), "48"),
     ],
 )
 def test_what_is_not_served_says_why(arguments, reason):
@@ -85,8 +91,8 @@ def test_what_is_not_served_says_why(arguments, reason):
     ),
 )
 @cross_compiled
-def test_amd_towers_use_matrix_units_and_vector_loads_without_spills(arch, dim, dtype, release):
-    binary = flash_for(arch, dim, profile=tower_profile, dtype=dtype)
+def test_amd_encoders_use_matrix_units_and_vector_loads_without_spills(arch, dim, dtype, release):
+    binary = flash_for(arch, dim, profile=vision_profile, dtype=dtype)
     code = binary.assembly
     assert ("v_mfma_f32" if arch.startswith("gfx9") else "v_wmma_f32_16x16x16") in code
     assert re.search(r"(buffer|global)_load_(b128|dwordx4)", code)
@@ -110,8 +116,8 @@ def test_amd_towers_use_matrix_units_and_vector_loads_without_spills(arch, dim, 
     ),
 )
 @cross_compiled
-def test_nvidia_cards_use_their_own_instructions_and_fit(arch, dim, release):
-    binary, sm = flash_for(arch, dim), card(arch).sm
+def test_nvidia_gpus_use_their_own_instructions_and_fit(arch, dim, release):
+    binary, sm = flash_for(arch, dim), gpu_named(arch).sm
     code = binary.assembly
     assert ("tcgen05.mma" in code) == ("tcgen05" in code) == (sm in (100, 103))
     assert ("wgmma.mma_async" in code) == (sm == 90)
@@ -165,7 +171,7 @@ def test_int8_scores_reach_the_matrix_units(arch, dim, release):
 @pytest.mark.parametrize(("arch", "dtype"), list(product(["gfx1201", "sm_86"], [torch.bfloat16, torch.float32])))
 @pytest.mark.parametrize("dim", [512, pytest.param(256, marks=pytest.mark.full)])
 @cross_compiled
-def test_one_token_attention_fits_small_cards(arch, dtype, dim):
+def test_one_token_attention_fits_small_gpus(arch, dtype, dim):
     from fovea_vlm.kernels.triton.decode_attention import decode_attention
 
     attend, _ = compile_for(arch, decode_attention, *Cases(0, "cpu", dtype).step(16, 1, dim, 40, [40]))
@@ -208,8 +214,7 @@ def test_contraction_is_seen_where_it_is_allowed(arch):
 
 @cross_compiled
 def test_new_lengths_batches_and_spans_compile_nothing():
-    from fovea_vlm.kernels.triton import attention
-    from fovea_vlm.kernels.triton import attention_int8
+    from fovea_vlm.kernels.triton import attention, attention_int8
     from fovea_vlm.kernels.triton.decode_attention import decode_attention
     from fovea_vlm.kernels.triton.rope import qk_rope
 

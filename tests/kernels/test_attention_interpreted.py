@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from fovea_vlm.kernels.profiles.attention_tiles import HEAD_DIMS, TABLES, Profile
-from fovea_vlm.kernels.reference import rope as rope_twin
+from fovea_vlm.kernels.reference import rope as rope_reference
 from fovea_vlm.kernels.reference.attention import Mask
 from workbench.attention_cases import MASKS, Cases, error, exact, exact_step, same_bits
-from workbench.cross_compile import card
+from workbench.cross_compile import gpu_named
 from workbench.interpreter import interpreted
 
 pytestmark = pytest.mark.xdist_group("interpreter")
@@ -69,7 +69,7 @@ def test_hoppers_head_72_which_works_a_tile_ahead(kind):
 
 
 @interpreted
-def test_int8_centres_and_scales_each_packed_picture_on_its_own():
+def test_int8_centres_and_scales_each_packed_image_on_its_own():
     from fovea_vlm.kernels.triton.attention_int8 import attention
 
     cases = Cases(0, "cpu", torch.float16)
@@ -86,8 +86,7 @@ def test_int8_centres_and_scales_each_packed_picture_on_its_own():
 @pytest.mark.parametrize("spoilt", range(3))
 @interpreted
 def test_nan_in_an_input_reaches_the_answer(spoilt):
-    from fovea_vlm.kernels.triton import attention
-    from fovea_vlm.kernels.triton import attention_int8
+    from fovea_vlm.kernels.triton import attention, attention_int8
 
     inputs = [Cases(index, "cpu", torch.float16).heads(1, 1, 100, 72) for index in range(3)]
     inputs[spoilt][0, 0, 4, 70] = torch.nan
@@ -104,8 +103,8 @@ def test_one_token_attention_matches_float64(seed):
     slots = cases.dice.randint(70, 200)
     lengths = [cases.dice.randint(2, slots), cases.dice.choice([0, 1, slots, slots + 40])]
     call = cases.step(*GROUPS[seed % len(GROUPS)], cases.dice.choice(HEAD_DIMS), slots, lengths, sinks=seed % 2)
-    # A card of many processors gives each tile a program, and one of few makes each program loop.
-    gpu = card("gfx1201") if seed % 4 < 2 else module.describe(torch.device("cpu"))
+    # A GPU of many processors gives each tile a program, and one of few makes each program loop.
+    gpu = gpu_named("gfx1201") if seed % 4 < 2 else module.describe(torch.device("cpu"))
     with patch.object(module, "describe", lambda _: gpu):
         module.decode_attention(*call)
     assert (found := error(call[-1], exact_step(call))) < LIMITS[cases.dtype], found
@@ -123,5 +122,5 @@ def test_rope_is_bit_exact(pairing, rounding, dtype):
         inputs = cases.rope(2, *cases.dice.choice([(9, 3), (2, 2), (3, 10)]), dim, width, rounding)
         actual, expected = ([torch.full(x.shape, torch.nan, dtype=dtype) for x in inputs[:2]] for _ in range(2))
         qk_rope(*inputs, pairing, rounding, *actual)
-        rope_twin.qk_rope(*inputs, pairing, rounding, *expected)
+        rope_reference.qk_rope(*inputs, pairing, rounding, *expected)
         assert all(map(same_bits, actual, expected)), (dim, width)

@@ -64,14 +64,14 @@ def test_a_sink_is_one_more_key_whose_value_is_zero():
     assert error(ops.attention(**inputs, sinks=sinks), sdpa(q, k, v, bias, enable_gqa=True).transpose(1, 2)) < 1e-3
 
 
-def test_rope_equals_transformers_text_and_tower_expressions():
+def test_rope_equals_transformers_text_and_encoder_expressions():
     from transformers.models.qwen3_vl import modeling_qwen3_vl as qwen
 
     q, k, cos, sin = rope_inputs().values()
     text = qwen.apply_rotary_pos_emb(q, k, cos[None], sin[None], unsqueeze_dim=2)
     assert all(map(torch.equal, ops.qk_rope(q, k, cos, sin, rounding="each"), text))
-    tower = qwen.apply_rotary_pos_emb_vision(q[0], k[0], cos.float(), sin.float())
-    assert all(map(torch.equal, ops.qk_rope(q[0], k[0], cos.float(), sin.float()), tower))
+    encoder = qwen.apply_rotary_pos_emb_vision(q[0], k[0], cos.float(), sin.float())
+    assert all(map(torch.equal, ops.qk_rope(q[0], k[0], cos.float(), sin.float()), encoder))
 
 
 def test_interleaved_rope_turns_neighbours_as_complex_numbers():

@@ -1,4 +1,4 @@
-"""An operation's kernel runs only after it has matched its twin."""
+"""An operation's kernel runs only after it has matched its reference implementation."""
 
 import pytest
 import torch
@@ -21,7 +21,7 @@ def broken(gate, up, activation, out):
 
 def run_twice(monkeypatch, kernel):
     monkeypatch.setattr(dispatch, "triton_problem", lambda _: None)
-    monkeypatch.setattr(dispatch, "compiled_namesake", lambda _: kernel)
+    monkeypatch.setattr(dispatch, "triton_namesake", lambda _: kernel)
     kernels = dispatch.Kernels(torch.device("cpu"))
     gate, up = torch.randn(2, 300, 8, generator=torch.Generator().manual_seed(0))
     for _ in range(2):

@@ -6,8 +6,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from fovea_vlm.kernels.formats import packing
-from fovea_vlm.kernels.formats import torch_matmuls
+from fovea_vlm.kernels.formats import packing, torch_matmuls
 from fovea_vlm.kernels.formats.packing import pack, packed_bytes
 from fovea_vlm.kernels.reference.experts import route
 from workbench.interpreter import interpreted
@@ -75,23 +74,23 @@ def test_routing_breaks_ties_towards_the_lower_index():
 
 
 @FORMATS
-def test_twins(bits, monkeypatch):
+def test_references(bits, monkeypatch):
     for module in ("linear", "experts"):
-        monkeypatch.setattr(f"fovea_vlm.kernels.twins.{module}.slab_weights", lambda _: 8192)
-    check_linear("twins", CPU, torch.float32, bits, tokens=3, rows=54, columns=200)
-    check_experts("twins", CPU, torch.float32, bits, tokens=5, count=6, top_k=3, width=64, inner=24)
-    check_routing_of_nan("twins", CPU)
+        monkeypatch.setattr(f"fovea_vlm.kernels.reference.{module}.slab_weights", lambda _: 8192)
+    check_linear("reference", CPU, torch.float32, bits, tokens=3, rows=54, columns=200)
+    check_experts("reference", CPU, torch.float32, bits, tokens=5, count=6, top_k=3, width=64, inner=24)
+    check_routing_of_nan("reference", CPU)
 
 
 @FORMATS
 @pytest.mark.xdist_group("interpreter")
 @interpreted
 def test_kernels_over_several_blocks_and_odd_widths(bits):
-    check_linear("compiled", CPU, torch.bfloat16, bits, tokens=1, rows=6, columns=4300)
-    check_linear("compiled", CPU, torch.float16, bits, tokens=70, rows=6, columns=333)
+    check_linear("triton", CPU, torch.bfloat16, bits, tokens=1, rows=6, columns=4300)
+    check_linear("triton", CPU, torch.float16, bits, tokens=70, rows=6, columns=333)
     for tokens in (2, 5):
-        check_experts("compiled", CPU, torch.float32, bits, tokens=tokens, count=8, top_k=2, width=24, inner=10)
-    check_routing_of_nan("compiled", CPU)
+        check_experts("triton", CPU, torch.float32, bits, tokens=tokens, count=8, top_k=2, width=24, inner=10)
+    check_routing_of_nan("triton", CPU)
 
 
 @pytest.mark.xdist_group("interpreter")
@@ -104,5 +103,5 @@ def test_prefill_unpacks_for_cublas_a_bounded_part_at_a_time():
             patch.multiple(linear, _MOST_UNPACKED=most, gemm=None),
             patch.object(linear, "_unpacked", wraps=linear._unpacked) as unpacked,
         ):
-            check_linear("compiled", CPU, torch.float32, 4, tokens=129, rows=24, columns=64)
+            check_linear("triton", CPU, torch.float32, 4, tokens=129, rows=24, columns=64)
         assert [call.args[0].rows for call in unpacked.call_args_list] == parts * 2

@@ -5,9 +5,9 @@ from pkgutil import iter_modules
 import pytest
 import torch
 
-from fovea_vlm.kernels import reference as twins
-from fovea_vlm.kernels.dispatch import compiled_namesake
-from workbench.cross_compile import card, compile_for, cross_compiled
+from fovea_vlm.kernels import reference
+from fovea_vlm.kernels.dispatch import triton_namesake
+from workbench.cross_compile import compile_for, cross_compiled, gpu_named
 from workbench.interpreter import interpreted
 from workbench.kernel_samples import MODULES, mismatches, samples_of
 
@@ -16,10 +16,10 @@ def full(*values):
     return pytest.param(*values, marks=pytest.mark.full)
 
 
-def test_every_twin_has_samples():
-    sampled = {twin.__module__ for module in MODULES for twin, _ in samples_of(module, "cpu", torch.float32)}
+def test_every_reference_has_samples():
+    sampled = {each.__module__ for module in MODULES for each, _ in samples_of(module, "cpu", torch.float32)}
     # Many-query attention returns its result, and has tests of its own.
-    expected = {module.name for module in iter_modules(twins.__path__)} - {"attention"}
+    expected = {module.name for module in iter_modules(reference.__path__)} - {"attention"}
     assert {name.rpartition(".")[2] for name in sampled} == expected
 
 
@@ -29,7 +29,7 @@ def test_every_twin_has_samples():
     ("dtype", "release"), [(torch.bfloat16, "installed"), (torch.float32, "installed"), full(torch.float16, "oldest")]
 )
 @interpreted
-def test_kernels_match_their_twins(module, dtype, release):
+def test_kernels_match_their_references(module, dtype, release):
     assert not (found := mismatches(module, "cpu", dtype)), found
 
 
@@ -41,8 +41,8 @@ def test_kernels_match_their_twins(module, dtype, release):
 )
 @cross_compiled
 def test_kernels_compile_and_fit(module, arch, release):
-    for twin, arguments in samples_of(module, "cpu", torch.bfloat16 if card(arch).bf16 else torch.float16):
-        binaries = compile_for(arch, compiled_namesake(twin), *arguments)
-        assert binaries, f"{twin.__name__} launched nothing"
+    for operation, arguments in samples_of(module, "cpu", torch.bfloat16 if gpu_named(arch).bf16 else torch.float16):
+        binaries = compile_for(arch, triton_namesake(operation), *arguments)
+        assert binaries, f"{operation.__name__} launched nothing"
         for binary in binaries:
             binary.check_limits()

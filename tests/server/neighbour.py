@@ -40,12 +40,12 @@ def node(*outputs, **inputs):
 
 
 @node("IMAGE", count=1, first=0, width=96, height=64, channels=3, gain="1")
-def pictures(count, first, width, height, channels, gain):
-    def picture(seed):
+def images(count, first, width, height, channels, gain):
+    def image(seed):
         coarse = torch.rand(1, channels, 3, 3, generator=torch.Generator().manual_seed(seed))
         return torch.nn.functional.interpolate(coarse, (height, width))[0].movedim(0, -1)
 
-    batch = torch.stack([picture(first + index) for index in range(max(count, 1))])[:count]
+    batch = torch.stack([image(first + index) for index in range(max(count, 1))])[:count]
     return (batch.mul_(float(gain)),)
 
 
@@ -101,7 +101,7 @@ def script(vlm, answers):
 
 @node("FOVEA_VLM", "STRING", after="FOVEA_VLM", gib=0.0, seed=0)
 def sampler(after, gib, seed):
-    """Claims the card as a sampler does, and really uses what it asked for."""
+    """Claims the GPU as a sampler does, and really uses what it asked for."""
     device = management.get_torch_device()
     model = ModelPatcher(torch.nn.Sequential(torch.nn.Linear(4096, 4096)), device, torch.device("cpu"))
     management.load_models_gpu([model], memory_required=int(gib * GIB))

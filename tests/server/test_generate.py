@@ -18,8 +18,8 @@ def prompt_tokens(flow, asked):
 
 
 def test_a_batch_gives_plain_strings_in_order_that_a_text_encoder_takes(flow, vlm):
-    batch = flow.ask(vlm, images=flow.add("NeighbourPictures", count=4), max_tokens=12)
-    alone = [flow.ask(vlm, images=flow.add("NeighbourPictures", first=index), max_tokens=12) for index in range(4)]
+    batch = flow.ask(vlm, images=flow.add("NeighbourImages", count=4), max_tokens=12)
+    alone = [flow.ask(vlm, images=flow.add("NeighbourImages", first=index), max_tokens=12) for index in range(4)]
     encoded = flow.add("PreviewAny", source=flow.add("CLIPTextEncode", clip=flow.add("NeighbourClip"), text=batch))
     wired = flow.add("PreviewAny", source=batch)
     flow.run()
@@ -30,10 +30,10 @@ def test_a_batch_gives_plain_strings_in_order_that_a_text_encoder_takes(flow, vl
 
 
 def test_references_of_other_sizes_reach_every_prompt(flow, vlm):
-    two = flow.add("NeighbourPictures", count=2)
+    two = flow.add("NeighbourImages", count=2)
     references = {
-        "references.reference0": flow.add("NeighbourPictures", width=320, height=64),
-        "references.reference1": flow.add("NeighbourPictures", width=64, height=128),
+        "references.reference0": flow.add("NeighbourImages", width=320, height=64),
+        "references.reference1": flow.add("NeighbourImages", width=64, height=128),
     }
     each = flow.ask(vlm, images=two, **references)
     together = flow.ask(vlm, images=two, batch_mode="together", **references)
@@ -45,16 +45,16 @@ def test_references_of_other_sizes_reach_every_prompt(flow, vlm):
 @pytest.mark.parametrize(
     ("width", "height", "channels"), [(6000, 4000, 3), (1, 1, 3), (4000, 10, 3), (96, 64, 4), (96, 64, 1)]
 )
-def test_odd_pictures_are_resized_to_the_budget_and_answered(flow, vlm, width, height, channels):
-    picture = flow.add("NeighbourPictures", width=width, height=height, channels=channels)
-    asked = flow.ask(vlm, images=picture, prompt="What?", max_megapixels=0.125)
+def test_odd_images_are_resized_to_the_budget_and_answered(flow, vlm, width, height, channels):
+    image = flow.add("NeighbourImages", width=width, height=height, channels=channels)
+    asked = flow.ask(vlm, images=image, prompt="What?", max_megapixels=0.125)
     flow.run()
     assert flow.shown(asked)[0]
     assert prompt_tokens(flow, asked) < 0.125 * 2**20 / 32**2 + 40
 
 
 def test_a_batch_as_video_keeps_every_frame_and_its_rate(flow, vlm):
-    clip = flow.add("NeighbourPictures", count=16)
+    clip = flow.add("NeighbourImages", count=16)
     at_8, at_1 = (flow.ask(vlm, images=clip, batch_mode="video", fps=fps, max_tokens=24) for fps in (8, 0.01))
     in_memory = flow.ask(vlm, video=flow.add("CreateVideo", images=clip, fps=8), max_tokens=24)
     flow.run()
@@ -80,8 +80,8 @@ def test_audio_reaches_a_model_that_hears(flow):
     assert 25 <= prompt_tokens(flow, heard) - prompt_tokens(flow, silent) < 32  # a second, at 40 ms a token
 
 
-def test_each_conversation_of_a_batch_goes_on_with_its_own_picture(flow, vlm):
-    first = flow.ask(vlm, images=flow.add("NeighbourPictures", count=2))
+def test_each_conversation_of_a_batch_goes_on_with_its_own_image(flow, vlm):
+    first = flow.ask(vlm, images=flow.add("NeighbourImages", count=2))
     second = flow.ask(vlm, history=(first[0], 3), prompt="And then?", max_tokens=12)
     third = flow.ask(vlm, history=(second[0], 3), prompt="Why?")
     flow.run()
@@ -118,7 +118,7 @@ def test_a_users_preset_is_listed_and_an_edit_to_it_runs_the_node_again(server, 
     preset.write_text("Name it.", encoding="utf-8")
     listed = server.ask("/object_info/FoveaGenerate")["FoveaGenerate"]["input"]["required"]["preset"][1]["options"]
     assert "légende" in listed
-    asked = flow.ask(vlm, images=flow.add("NeighbourPictures"), preset="légende")
+    asked = flow.ask(vlm, images=flow.add("NeighbourImages"), preset="légende")
     flow.run()
     short = prompt_tokens(flow, asked)
     assert asked[0] in flow.run().cached
@@ -145,7 +145,7 @@ def test_cancel_stops_an_answer_and_the_next_is_right(server, decoder):
     def question(**inputs):
         flow = Flow(server)
         vlm = flow.add("FoveaLoadModel", decoder=decoder)
-        return flow, flow.ask(vlm, images=flow.add("NeighbourPictures", count=2), **inputs)
+        return flow, flow.ask(vlm, images=flow.add("NeighbourImages", count=2), **inputs)
 
     before, asked = question(seed=1)
     before.run()
@@ -159,11 +159,11 @@ BAD_REQUESTS = {
     "nothing to ask about": lambda flow: {"prompt": " \n"},
     "context": lambda flow: {"prompt": "é~" * 140_000},
     "cannot hear": lambda flow: {"audio": flow.add("LoadAudio", audio="example.wav")},
-    "NaN": lambda flow: {"images": flow.add("NeighbourPictures", gain="nan")},
-    "not empty": lambda flow: {"images": flow.add("NeighbourPictures", count=0)},
+    "NaN": lambda flow: {"images": flow.add("NeighbourImages", gain="nan")},
+    "not empty": lambda flow: {"images": flow.add("NeighbourImages", count=0)},
     "line 1": lambda flow: {"prompt": "Say.", "json_schema": '{"type": "object",}'},
     "Keep one": lambda flow: {
-        "images": flow.add("NeighbourPictures", count=2),
+        "images": flow.add("NeighbourImages", count=2),
         "video": flow.add("LoadVideo", file="example.mp4"),
         "batch_mode": "video",
     },

@@ -27,7 +27,7 @@ NODES = {"FoveaLoadModel", "FoveaGenerate", "FoveaCaptionFolder", "FoveaDetect",
 PROGRAM = """
 import sys, fovea_vlm
 assert "torch" not in sys.modules and fovea_vlm.__file__.startswith(sys.prefix)
-request = fovea_vlm.Request("What?", images=["picture.png"], max_tokens=4, sampling="greedy")
+request = fovea_vlm.Request("What?", images=["image.png"], max_tokens=4, sampling="greedy")
 (reply,) = fovea_vlm.load(sys.argv[1], device="cpu").generate([request])
 assert isinstance(reply, fovea_vlm.Reply)
 print(reply.text)
@@ -72,10 +72,10 @@ def test_a_clone_in_custom_nodes(tmp_path, repository, python):
     assert install(python, "-r", clone / "requirements.txt") == []
     add_model(tmp_path, "tiny", tiny_checkpoint("qwen3_vl"))
     with Server(tmp_path, "--cpu", python=python) as server:
-        noise(96, 64).save(tmp_path / "input" / "picture.png")
+        noise(96, 64).save(tmp_path / "input" / "image.png")
         server.wait_until_ready()
         flow = Flow(server)
-        asked = flow.ask(flow.add("FoveaLoadModel", model="tiny"), images=flow.add("LoadImage", image="picture.png"))
+        asked = flow.ask(flow.add("FoveaLoadModel", model="tiny"), images=flow.add("LoadImage", image="image.png"))
         flow.run()
     assert flow.shown(asked)[0] and flow.report(asked)["decoder"] == "fast"
 
@@ -87,10 +87,10 @@ def test_pip_gives_the_command_and_the_api(tmp_path, repository, python, route):
         pip(python, "wheel", "--no-deps", "--wheel-dir", tmp_path, repository)
         (source,) = tmp_path.glob("*.whl")
     assert install(python, source) == ["fovea-vlm"]
-    noise(96, 64).save(tmp_path / "picture.png")
+    noise(96, 64).save(tmp_path / "image.png")
     model = tiny_checkpoint("qwen3_vl")
     flags = ["--model", model, "--prompt", "What?", "--max-tokens", "4", "--sampling", "greedy", "--device", "cpu"]
-    described = output(python.with_name("fovea"), "describe", "picture.png", *flags, cwd=tmp_path)
+    described = output(python.with_name("fovea"), "describe", "image.png", *flags, cwd=tmp_path)
     assert described.strip() and described == output(python, "-c", PROGRAM, model, cwd=tmp_path)
 
 
@@ -104,7 +104,7 @@ def test_without_triton_sageattention_and_bitsandbytes_every_node_is_there_and_i
         assert server.ask("/object_info").keys() >= NODES
         flow = Flow(server)
         vlm = flow.add("FoveaLoadModel", model="tiny", precision="int4", attention="sage")
-        asked = flow.ask(vlm, images=flow.add("NeighbourPictures"))
+        asked = flow.ask(vlm, images=flow.add("NeighbourImages"))
         flow.run()
         assert not [name for name in server.ask("/neighbour/process")["modules"] if name.startswith("triton.")]
     report = flow.report(asked)

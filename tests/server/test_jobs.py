@@ -27,7 +27,7 @@ def captioning(flow, vlm, folder, **inputs):
 
 def test_a_folder_is_captioned_around_its_bad_and_finished_files(server, flow, vlm, second_drive):
     folder = dataset(server, second_drive / "sets" / "chats d'été", 5)
-    (folder / "00.png").write_bytes(b"not a picture")
+    (folder / "00.png").write_bytes(b"not an image")
     (folder / "01.txt").write_text("mine")
     from_explorer = '\u202a"' + str(folder).replace("/", "\\") + '"'
     node = captioning(flow, vlm, from_explorer, prefix="ohwx,", suffix="end")
@@ -74,27 +74,27 @@ def test_the_folder_node_stays_inside_its_roots(server, flow, vlm, tmp_path):
     assert (server.home / "output" / "twice" / "00.txt").exists()
 
 
-def picture_shown(server, flow, node):
+def image_shown(server, flow, node):
     files = flow.shown(node, "images")
     return [np.asarray(Image.open(server.home / "temp" / file["filename"]).convert("RGB")) for file in files]
 
 
 def test_boxes_wire_into_cores_nodes(server, flow, vlm):
     answers = ['[{"bbox_2d": [250, 500, 750, 1000], "label": "cat"}]', "[]"]
-    pictures = flow.add("NeighbourPictures", count=2, width=400, height=100)
+    images = flow.add("NeighbourImages", count=2, width=400, height=100)
     scripted = flow.add("NeighbourScript", vlm=vlm, answers=json.dumps(answers))
-    boxes = flow.add("FoveaDetect", vlm=scripted, images=pictures, target="cat", max_tokens=4)
+    boxes = flow.add("FoveaDetect", vlm=scripted, images=images, target="cat", max_tokens=4)
     listed = flow.add("PreviewAny", source=(boxes[0], 3))
     views = {
-        "original": pictures,
+        "original": images,
         "mask": flow.add("MaskToImage", mask=(boxes[0], 1)),
         "preview": (boxes[0], 2),
-        "drawn": flow.add("DrawBBoxes", image=pictures, bboxes=boxes),
-        "crop": flow.add("CropByBBoxes", image=pictures, bboxes=boxes, output_width=200, output_height=64),
+        "drawn": flow.add("DrawBBoxes", image=images, bboxes=boxes),
+        "crop": flow.add("CropByBBoxes", image=images, bboxes=boxes, output_width=200, output_height=64),
     }
     previews = {name: flow.add("PreviewImage", images=link) for name, link in views.items()}
     flow.run()
-    seen = {name: picture_shown(server, flow, node) for name, node in previews.items()}
+    seen = {name: image_shown(server, flow, node) for name, node in previews.items()}
     assert json.loads(flow.shown(listed)[0]) == [[{"x": 100, "y": 50, "width": 200, "height": 50, "label": "cat"}], []]
     assert flow.shown(boxes) == ["cat", "Nothing found"]
     assert seen["mask"][0][50:, 100:300].all() and np.count_nonzero(seen["mask"]) == 200 * 50 * 3
@@ -108,13 +108,13 @@ def test_boxes_wire_into_cores_nodes(server, flow, vlm):
 
 
 def test_backends_are_compared(server, flow, vlm):
-    node = flow.add("FoveaCompareBackends", vlm=vlm, images=flow.add("NeighbourPictures"))
+    node = flow.add("FoveaCompareBackends", vlm=vlm, images=flow.add("NeighbourImages"))
     report, chart = flow.add("PreviewAny", source=(node[0], 1)), flow.add("PreviewImage", images=node)
     flow.run()
     results = json.loads(flow.shown(report)[0])["backends"]
     assert results["sdpa"]["error"] < 1e-3 and "Triton" in results["blackwell_fmha"]["not_run"]
     assert any("blackwell_fmha was not run" in warning for warning in flow.shown(node, "warnings"))
-    assert picture_shown(server, flow, chart)[0].std() > 10
+    assert image_shown(server, flow, chart)[0].std() > 10
 
 
 def test_another_pack_calls_the_custom_ops(server):

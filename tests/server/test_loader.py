@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.server, pytest.mark.xdist_group("server")]
 
 def answer(server, seed=0, **loader):
     flow = Flow(server)
-    asked = flow.ask(flow.add("FoveaLoadModel", **loader), images=flow.add("NeighbourPictures"), seed=seed)
+    asked = flow.ask(flow.add("FoveaLoadModel", **loader), images=flow.add("NeighbourImages"), seed=seed)
     flow.run()
     return flow.shown(asked)[0]
 
@@ -30,7 +30,7 @@ def publish(hub, hub_id):
 def test_loading_the_pack_imports_no_model_code(server):
     own = {name.partition(PACK_FOLDER)[2] for name in server.modules_at_start}
     assert ".nodes.generate" in own
-    assert not own & {".engine.vlm", ".engine.load", ".kernels.compiled"}
+    assert not own & {".engine.vlm", ".engine.load", ".kernels.triton"}
     assert not [name for name in server.modules_at_start if "modeling_qwen" in name or "modeling_gemma" in name]
 
 
@@ -72,7 +72,7 @@ def test_models_that_cannot_be_had_are_explained_on_the_node(server, hub, monkey
     cases = {
         "neither a folder": {"model": "not here"},
         "no model nobody/nothing": {"hub_id": "nobody/nothing"},
-        "cut off": {"model": "partial"},
+        "truncated": {"model": "partial"},
         "Accept its licence": {"hub_id": "someone/gated"},
         "model type 'alien'": {"model": "alien"},
         "neither a folder under": {"hub_id": str(tiny_checkpoint("qwen3_vl"))},  # outside the model folders
@@ -100,9 +100,9 @@ def test_changing_attention_reloads_nothing(server):
 
 
 def test_two_loaders_on_one_model_keep_their_own_backends(server, flow):
-    picture = flow.add("NeighbourPictures")
+    image = flow.add("NeighbourImages")
     asked = {
-        choice: flow.ask(flow.add("FoveaLoadModel", attention=choice), images=picture)
+        choice: flow.ask(flow.add("FoveaLoadModel", attention=choice), images=image)
         for choice in ("sage", "eager", "sdpa")
     }
     flow.run()
@@ -110,7 +110,7 @@ def test_two_loaders_on_one_model_keep_their_own_backends(server, flow):
         assert set(flow.report(asked[choice])["attention"]["prefill"]) == {choice}
     assert any("sage" in warning and "Triton" in warning for warning in flow.shown(asked["sage"], "warnings"))
     assert not any("sage" in warning for warning in flow.shown(asked["sdpa"], "warnings"))
-    assert flow.shown(asked["sdpa"], "summary")[0].endswith("tok/s · tower sdpa · prefill sdpa")
+    assert flow.shown(asked["sdpa"], "summary")[0].endswith("tok/s · vision sdpa · prefill sdpa")
     assert freed(server, forget=True)["alive"] == 0
     assert flow.shown(asked["sdpa"]) == [answer(server, attention="sdpa")]
 

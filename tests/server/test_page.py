@@ -79,7 +79,7 @@ def test_the_answer_stays_as_text_with_its_summary_warnings_and_copy_button(serv
     assert json.loads(answer) == MARKUP
     assert panel.locator("img, a, strong").count() == 0 and not page.evaluate("window.broken")
     assert "blackwell_fmha" in " ".join(panel.locator(".fovea-warning").all_text_contents())
-    assert "tok/s · tower sdpa · prefill sdpa" in panel.locator(".fovea-summary").text_content()
+    assert "tok/s · vision sdpa · prefill sdpa" in panel.locator(".fovea-summary").text_content()
 
     panel.get_by_role("button", name="Copy").click()
     panel.get_by_role("button", name="Copied").wait_for()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fovea_vlm.kernels.profiles.attention_tiles import Profile
-from fovea_vlm.kernels.reference import attention as twin
+from fovea_vlm.kernels.reference import attention as reference
 from fovea_vlm.kernels.reference.attention import Mask
 from fovea_vlm.kernels.reference.decode_attention import decode_attention, scratch_for
 
@@ -22,7 +22,7 @@ def error(actual: Tensor, expected: Tensor) -> float:
 
 
 def exact(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Mask, sinks: Tensor | None = None) -> Tensor:
-    return twin.attention(q.double(), k.double(), v.double(), scale, mask, sinks, Profile(""))
+    return reference.attention(q.double(), k.double(), v.double(), scale, mask, sinks, Profile(""))
 
 
 class Cases:
@@ -76,7 +76,7 @@ class Cases:
             return [(first, stop) for first, stop in ((0, a), (a, b), (b, c), (c, keys)) for _ in range(first, stop)]
         if kind == "left_padded":
             return [(b, query + 1) for query in range(queries)]
-        if kind == "blocks":  # Gemma: causal in a window, and two-way inside a picture
+        if kind == "blocks":  # Gemma: causal in a window, and two-way inside an image
             return [(query + 1 - window, c if a <= query < c else query + 1) for query in range(queries)]
         return [(self.dice.randint(-9, keys), self.dice.randint(0, keys + 9)) for _ in range(queries)]
 

@@ -17,10 +17,10 @@ from .checkpoints import TEXT_ONLY, tiny_checkpoint
 
 STEPS = 3
 _QUESTIONS = ("Say what stands on the left, what stands on the right, and what lies between. " * 2, "And this one?")
-_PICTURE_SIZES = ((280, 168), (120, 200))  # several whole and partial windows of a Qwen2.5-VL tower
+_IMAGE_SIZES = ((280, 168), (120, 200))  # several whole and partial windows of a Qwen2.5-VL vision encoder
 
 
-def load_stock(family: str, dtype: torch.dtype, device: torch.device) -> tuple[Any, Any]:
+def load_unpatched(family: str, dtype: torch.dtype, device: torch.device) -> tuple[Any, Any]:
     """The tiny model on transformers' eager attention, and its processor."""
     folder = tiny_checkpoint(family)
     auto = hf.AutoModelForCausalLM if family in TEXT_ONLY else hf.AutoModelForImageTextToText
@@ -33,28 +33,28 @@ def load_stock(family: str, dtype: torch.dtype, device: torch.device) -> tuple[A
 def prompts(family: str, processor: Any, rows: int) -> dict[str, Tensor]:
     """One prompt, or two of different lengths padded on the left. The first is several sliding windows long."""
     noise = np.random.default_rng(0)
-    pictures = [Image.fromarray(noise.integers(0, 256, (h, w, 3), dtype=np.uint8)) for w, h in _PICTURE_SIZES[:rows]]
+    images = [Image.fromarray(noise.integers(0, 256, (h, w, 3), dtype=np.uint8)) for w, h in _IMAGE_SIZES[:rows]]
     questions = list(_QUESTIONS[:rows])
     options = dict(padding=True, padding_side="left", return_tensors="pt")
     if family in TEXT_ONLY:
         return dict(processor(questions, **options))
     if family == "paligemma2":
-        inputs = dict(processor(text=[f"<image>{text}" for text in questions], images=pictures, **options))
+        inputs = dict(processor(text=[f"<image>{text}" for text in questions], images=images, **options))
         inputs.pop("labels", None)
         return inputs
     chats = [[{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": text}]}] for text in questions]
     texts = [processor.apply_chat_template(chat, add_generation_prompt=True) for chat in chats]
     if family == "smolvlm":
         options["do_image_splitting"] = False
-    inputs = dict(processor(text=texts, images=[[picture] for picture in pictures], **options))
-    if family == "smolvlm":  # its processor stretches pictures to whole tiles, so the padding is marked here
+    inputs = dict(processor(text=texts, images=[[image] for image in images], **options))
+    if family == "smolvlm":  # its processor stretches images to whole tiles, so the padding is marked here
         inputs["pixel_attention_mask"][-1, ..., 320:] = 0
     return inputs
 
 
 @torch.inference_mode()
 def forced_logits(model: Any, inputs: dict[str, Tensor]) -> Tensor:
-    """(STEPS, rows, vocabulary) in float32: prefill, then stock decoding along tokens that are fixed beforehand."""
+    """(STEPS, rows, vocabulary) in float32: transformers' `generate`, along tokens that are fixed beforehand."""
     inputs = {
         name: tensor.to(model.device, model.dtype if tensor.is_floating_point() else None)
         for name, tensor in inputs.items()
@@ -75,10 +75,10 @@ def relative_error(got: Tensor, want: Tensor) -> float:
 
 
 @contextmanager
-def twins_for_kernels(gpu: Any) -> Iterator[None]:
-    """Make the selector take the CPU for this card, with the twins where its Triton kernels would be."""
-    twin_of = {"attention": "attention", "attention_int8": "attention", "decode_attention": "decode_attention"}
-    twin_of["rope"] = "rope"
+def references_for_kernels(gpu: Any) -> Iterator[None]:
+    """Make the selector take the CPU for this GPU, with reference implementations for its Triton kernels."""
+    reference_of = {"attention": "attention", "attention_int8": "attention", "decode_attention": "decode_attention"}
+    reference_of["rope"] = "rope"
     unsupported = import_module("fovea_vlm.kernels.profiles.attention_tiles").unsupported
 
     def fp32_too(gpu: Any, dtype: torch.dtype, head_dim: int, int8: bool = False) -> str | None:
@@ -86,13 +86,13 @@ def twins_for_kernels(gpu: Any) -> Iterator[None]:
         return reason
 
     with ExitStack() as stack:
-        for kernel, twin in twin_of.items():
-            name = f"fovea_vlm.kernels.compiled.{kernel}"
+        for kernel, reference in reference_of.items():
+            name = f"fovea_vlm.kernels.triton.{kernel}"
             if name in sys.modules:
                 stack.callback(sys.modules.__setitem__, name, sys.modules[name])
             else:
                 stack.callback(sys.modules.pop, name)
-            sys.modules[name] = import_module(f"fovea_vlm.kernels.twins.{twin}")
+            sys.modules[name] = import_module(f"fovea_vlm.kernels.reference.{reference}")
         for target, replacement in {
             "patches.attention.patch.priority.unsupported": fp32_too,
             "patches.attention.patch.selector.describe": lambda _: gpu,

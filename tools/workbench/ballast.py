@@ -1,4 +1,4 @@
-"""Makes a large card a small one, for every process, by really holding the rest of its memory."""
+"""Makes a large GPU a small one, for every process, by really holding the rest of its memory."""
 
 import gc
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Compiles kernels for cards that are not here, through their real launchers, and reads the machine code."""
+"""Compiles kernels for GPUs that are not here, through their real launchers, and reads the machine code."""
 
 import re
 import subprocess
@@ -36,7 +36,7 @@ def _import_triton() -> None:
     import triton  # noqa: F401
 
 
-def card(arch: str) -> Gpu:
+def gpu_named(arch: str) -> Gpu:
     return Gpu("amd" if arch.startswith("gfx") else "nvidia", arch, processors=128)
 
 
@@ -78,11 +78,11 @@ class Binary:
 
 
 def compile_for(arch: str, launcher: Callable[..., Any], *arguments: Any) -> list[Binary]:
-    """What `launcher(*arguments)` would launch on that card, given CPU tensors. Nothing runs."""
+    """What `launcher(*arguments)` would launch on that GPU, given CPU tensors. Nothing runs."""
     import triton
     from triton.backends.compiler import GPUTarget
 
-    gpu = card(arch)
+    gpu = gpu_named(arch)
     wave = 64 if arch.startswith("gfx9") else 32
     target = GPUTarget("cuda", gpu.sm, wave) if gpu.sm else GPUTarget("hip", arch, wave)
     # The device keys the JIT's cache.
@@ -97,7 +97,7 @@ def compile_for(arch: str, launcher: Callable[..., Any], *arguments: Any) -> lis
         patches.enter_context(patch.object(triton.runtime.driver, "_active", stub))
         patches.enter_context(patch.object(triton.JITFunction, "run", compile_only))
         for name, module in list(sys.modules.items()):
-            if name.startswith("fovea_vlm.kernels.compiled.") and hasattr(module, "describe"):
+            if name.startswith("fovea_vlm.kernels.triton.") and hasattr(module, "describe"):
                 patches.enter_context(patch.object(module, "describe", lambda _: gpu))
         launcher(*arguments)
     return binaries

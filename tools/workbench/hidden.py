@@ -10,7 +10,7 @@ from fovea_vlm.kernels.profiles.gpu import triton_problem
 @contextmanager
 def triton_hidden() -> Iterator[None]:
     """Holds for models loaded inside the block. Any import of the pack's Triton kernels then fails."""
-    ours = [name for name in sys.modules if name.startswith("fovea_vlm.kernels.compiled.")]
+    ours = [name for name in sys.modules if name.startswith("fovea_vlm.kernels.triton.")]
     taken = {name: sys.modules.pop(name) for name in ("triton", *ours) if name in sys.modules}
     sys.modules["triton"] = None  # type: ignore[assignment]
     triton_problem.cache_clear()

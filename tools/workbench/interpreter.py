@@ -1,4 +1,4 @@
-"""Runs kernels on the CPU in Triton's interpreter, mended so that bf16 behaves as it does on a card."""
+"""Runs kernels on the CPU in Triton's interpreter, mended so that bf16 behaves as it does on a GPU."""
 
 import os
 from typing import Any

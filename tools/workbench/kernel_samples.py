@@ -20,7 +20,7 @@ def samples_of(module: str, device: str, dtype: torch.dtype) -> list[tuple[Opera
 
 def mismatches(module: str, device: str, dtype: torch.dtype) -> list[str]:
     return [
-        f"sample {index} ({twin.__name__}): {problem}"
-        for index, (twin, arguments) in enumerate(samples_of(module, device, dtype))
-        if (problem := mismatch(twin, *arguments))
+        f"sample {index} ({reference.__name__}): {problem}"
+        for index, (reference, arguments) in enumerate(samples_of(module, device, dtype))
+        if (problem := mismatch(reference, *arguments))
     ]

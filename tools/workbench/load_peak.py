@@ -14,7 +14,7 @@ _TOKENS = 512
 
 
 def load_peak_gib(folder: Path, precision: str) -> float:
-    """The peak of torch's allocator, for the load, a picture of a megapixel and 512 tokens on the fast decoder."""
+    """The peak of torch's allocator, for the load, an image of a megapixel and 512 tokens on the fast decoder."""
     gc.collect()
     torch.cuda.synchronize()
     torch.cuda.empty_cache()

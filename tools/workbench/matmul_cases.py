@@ -1,4 +1,4 @@
-"""Checks of the matmuls against float64, for the twins, the interpreter and real cards alike."""
+"""Checks of the matmuls against float64, for the reference implementations, the interpreter and real GPUs alike."""
 
 from dataclasses import replace
 from importlib import import_module
@@ -12,7 +12,7 @@ from fovea_vlm.kernels.formats.matrix import Matrix
 from fovea_vlm.kernels.formats.packing import pack
 from fovea_vlm.kernels.reference.experts import scratch_for
 
-Kind = Literal["twins", "compiled"]
+Kind = Literal["reference", "triton"]
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
 
 

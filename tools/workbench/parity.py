@@ -1,4 +1,4 @@
-"""Holds the logits of a real run against one stock forward pass that is forced through the same tokens."""
+"""Holds the logits of a real run against one forward pass of transformers, forced through the same tokens."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ from fovea_vlm.engine.vlm import Vlm
 
 
 def noise(width: int, height: int, seed: int = 0) -> Image.Image:
-    """A blotchy picture, which survives resizing and JPEG better than white noise."""
+    """A blotchy image, which survives resizing and JPEG better than white noise."""
     blotches = np.random.default_rng(seed).integers(0, 256, (24, 24, 3), dtype=np.uint8)
     return Image.fromarray(blotches).resize((width, height), Image.Resampling.BICUBIC)
 
@@ -48,13 +48,13 @@ def logit_errors(vlm: Vlm, requests: Sequence[Request], batch_size: int = 0) -> 
         report = run.report(list(run.in_order()))
     errors = []
     for index, request in enumerate(requests):
-        expected = stock_logits(vlm, request, tokens[index])
+        expected = reference_logits(vlm, request, tokens[index])
         errors.append((torch.stack(list(ours[index].values())) - expected).norm(dim=1) / expected.norm(dim=1))
     return errors, report
 
 
 @torch.inference_mode()
-def stock_logits(vlm: Vlm, request: Request, tokens: Sequence[int]) -> Tensor:
+def reference_logits(vlm: Vlm, request: Request, tokens: Sequence[int]) -> Tensor:
     """The unpatched model's logits for each of these tokens."""
     inputs = dict(vlm.prompter.build(request).inputs)
     inputs["input_ids"] = torch.cat([inputs["input_ids"], torch.tensor([tokens[:-1]], dtype=torch.long)], dim=1)
@@ -71,8 +71,8 @@ def stock_logits(vlm: Vlm, request: Request, tokens: Sequence[int]) -> Tensor:
 
 
 def uneven_requests(sees: bool, tokens: int = 36) -> list[Request]:
-    """Five requests for three rows: different pictures, prompts and lengths, so that rows are padded and refilled."""
-    pictures = [[noise(96, 64, 1)], [], [noise(64, 128, 2), noise(64, 64, 3)], [noise(160, 96, 4)], []]
+    """Five requests for three rows: different images, prompts and lengths, so that rows are padded and refilled."""
+    images = [[noise(96, 64, 1)], [], [noise(64, 128, 2), noise(64, 64, 3)], [noise(160, 96, 4)], []]
     prompts = [
         "Describe it.",
         "Hi",
@@ -81,8 +81,8 @@ def uneven_requests(sees: bool, tokens: int = 36) -> list[Request]:
         "Count to ten. " * 6,
     ]
     return [
-        Request(prompt, images if sees else [], max_tokens=limit, max_megapixels=0.05)
-        for prompt, images, limit in zip(
-            prompts, pictures, (tokens, 3, tokens // 3, tokens // 2, 1 + tokens // 4), strict=True
+        Request(prompt, shown if sees else [], max_tokens=limit, max_megapixels=0.05)
+        for prompt, shown, limit in zip(
+            prompts, images, (tokens, 3, tokens // 3, tokens // 2, 1 + tokens // 4), strict=True
         )
     ]

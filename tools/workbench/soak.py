@@ -27,7 +27,7 @@ def soak(server: Server) -> list[dict[str, Any]]:
                 flow = Flow(server)
                 settings = {"attention": next(backends), "decoder": "stock" if run == "stock" else "auto"}
                 vlm = flow.add("FoveaLoadModel", model=f"soak/{family}", precision=precision, **settings)
-                images = flow.add("NeighbourPictures", count=3 if run == "batch" else 1)
+                images = flow.add("NeighbourImages", count=3 if run == "batch" else 1)
                 asked = flow.ask(vlm, images=images, seed=next(seeds), max_tokens=4000 if run == "cancelled" else 6)
                 if run == "cancelled":
                     assert flow.follow(cancel_at=lambda live: live["node"] == "3")[1].cancelled

@@ -6,8 +6,8 @@ import pytest
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer, GenerationConfig
 
 from fovea_vlm.engine.chat.prompt import Prompter
-from fovea_vlm.engine.request import Request
 from fovea_vlm.engine.loading.weights import tokenizer_of
+from fovea_vlm.engine.request import Request
 from workbench.checkpoints import FAMILIES, TEXT_ONLY, real_config_checkpoint, tiny_checkpoint
 
 

@@ -102,11 +102,11 @@ def test_the_budget_closes_the_reasoning(kit, name):
     assert "budget of 3" in answer.notes[0]
 
 
-@pytest.mark.parametrize("pictures", [[], [noise(64, 64)]])
+@pytest.mark.parametrize("images", [[], [noise(64, 64)]])
 @pytest.mark.parametrize("name", [name for name in THINKERS if name != "qwen3"])
-def test_thinking_off_leaves_no_way_into_the_reasoning(kit, name, pictures):
+def test_thinking_off_leaves_no_way_into_the_reasoning(kit, name, images):
     model, (start, end) = kit(name), THINKERS[name]
-    prompt = model.build("Hi", pictures, thinking="off")
+    prompt = model.build("Hi", images, thinking="off")
     assert model.count(prompt, start) == model.count(prompt, end)
     answer = model.prompter.answer(prompt)
     assert set(range(1024)) - permitted(answer) == set(model.ids(start))

@@ -43,7 +43,7 @@ def test_a_megapixel_costs_qwen3_vl_1024_tokens_and_a_question_few():
 
 @pytest.mark.full
 @pytest.mark.parametrize("family", [family for family in FAMILIES if family not in TEXT_ONLY])
-def test_a_tiny_models_answer_varies_and_depends_on_the_picture(family):
+def test_a_tiny_models_answer_varies_and_depends_on_the_image(family):
     vlm = load(tiny_checkpoint(family), precision="fp32", device="cpu", decoder="stock")
     tokens = {}
     requests = [Request("Describe it.", [noise(96, 64, seed)], max_tokens=12, sampling="greedy") for seed in (0, 1)]

@@ -10,8 +10,8 @@ from fovea_vlm.engine.request import Clip, Request, Turn
 from fovea_vlm.errors import FoveaError
 from workbench.parity import noise
 
-PICTURE = noise(96, 64)
-EARLIER = [Turn(Request("First?", [PICTURE]), "One.")]
+IMAGE = noise(96, 64)
+EARLIER = [Turn(Request("First?", [IMAGE]), "One.")]
 QWEN = (
     "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\n<|vision_start|><|image_pad|><|vision_end|>First?"
     "<|im_end|>\n<|im_start|>assistant\nOne.<|im_end|>\n<|im_start|>user\nSecond?<|im_end|>\n<|im_start|>assistant\n"
@@ -58,11 +58,11 @@ def test_a_conversation_is_written_in_the_familys_markup(kit, name):
 @pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "gemma3", "gemma4_e2b", "gemma4_12b", "qwen3"])
 def test_the_inputs_are_those_of_transformers_own_recipe(kit, name):
     sees = name != "qwen3"
-    content = [{"type": "image", "image": PICTURE}, {"type": "text", "text": "What is it?"}] if sees else "What is it?"
+    content = [{"type": "image", "image": IMAGE}, {"type": "text", "text": "What is it?"}] if sees else "What is it?"
     options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
     options |= {} if sees else {"enable_thinking": False}
     expected = kit(name).processor.apply_chat_template([{"role": "user", "content": content}], **options)
-    prompt = kit(name).build("What is it?", [PICTURE] * sees, thinking="off")
+    prompt = kit(name).build("What is it?", [IMAGE] * sees, thinking="off")
     torch.testing.assert_close(prompt.inputs, dict(expected), rtol=0, atol=0)
 
 
@@ -74,8 +74,8 @@ def test_typed_control_tokens_are_text(kit, name):
 
     def build(text):
         history = [] if name == "paligemma2" else [Turn(Request(text), text)]
-        pictures = [PICTURE] * hasattr(model.processor, "image_processor")
-        return model.build(text, pictures, system_prompt=text, history=history)
+        images = [IMAGE] * hasattr(model.processor, "image_processor")
+        return model.build(text, images, system_prompt=text, history=history)
 
     def markup(prompt):
         return [token for token in prompt.inputs["input_ids"][0].tolist() if token in added]
@@ -115,17 +115,17 @@ def test_a_chat_model_that_has_lost_its_template_says_so(kit, monkeypatch):
     assert whole.build("Hi").notes == []
 
 
-def test_paligemma_needs_no_template_but_a_picture(kit):
+def test_paligemma_needs_no_template_but_an_image(kit):
     model = kit("paligemma2")
-    prompt = model.build("caption en", [PICTURE])
+    prompt = model.build("caption en", [IMAGE])
     assert model.shown(prompt) == "<image><bos>caption en\n"
     assert "labels" not in prompt.inputs
-    with pytest.raises(FoveaError, match="only about pictures"):
+    with pytest.raises(FoveaError, match="only about images"):
         model.build("caption en")
     with pytest.raises(FoveaError, match="no video"):
-        model.build("caption en", [PICTURE], video=Clip([PICTURE], [0]))
+        model.build("caption en", [IMAGE], video=Clip([IMAGE], [0]))
     with pytest.raises(FoveaError, match="Remove history"):
-        model.build("caption en", [PICTURE], history=EARLIER)
+        model.build("caption en", [IMAGE], history=EARLIER)
 
 
 def test_threads_do_not_disturb_each_other(kit):

@@ -8,15 +8,15 @@ import pytest
 from PIL import Image
 
 from fovea_vlm.engine import limits
-from fovea_vlm.engine.request import Request, Sound, Turn
+from fovea_vlm.engine.request import Audio, Request, Turn
 from fovea_vlm.errors import FoveaError
 
-MISSING = "no such picture.png"
+MISSING = "no such image.png"
 BAD = {
     "prompt": [None, b"bytes"],
     "system_prompt": [3],
     "images": [MISSING, Image.new("RGB", (1, 1)), None],
-    "audio": ["sound.wav", Sound([0.0], 16000)],
+    "audio": ["audio.wav", Audio([0.0], 16000)],
     "history": ["Hello", [("question", "answer")], [Turn(Request("Hi"), None)]],
     "max_tokens": [0, 1.5, True, limits.MAX_TOKENS + 1],
     "sampling": ["Greedy"],
@@ -49,10 +49,10 @@ def test_a_bad_value_is_refused_by_name(kit, field):
         (Request(" \r\n", system_prompt="Be brief."), "empty"),
         (Request("a" * (limits.MAX_TEXT_CHARACTERS + 1)), "Shorten"),
         (Request("cut \ud83d"), "half of a character"),
-        (Request("Hi", [MISSING] * (limits.MAX_PICTURES + 1)), "1024 pictures"),
+        (Request("Hi", [MISSING] * (limits.MAX_IMAGES + 1)), "1024 images"),
         (Request("Hi", video=MISSING, max_frames=1024, max_megapixels=4), "Lower max_frames"),
         (Request("Hi", video=7), "A video must be"),
-        (Request("Hi", [7]), "A picture must be"),
+        (Request("Hi", [7]), "An image must be"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
 )
@@ -73,7 +73,7 @@ def test_a_prompt_past_the_context_is_refused(cramped):
         cramped.build("the cat " * 60)
 
 
-def test_too_many_pictures_are_refused_before_the_rest_are_read(cramped):
+def test_too_many_images_are_refused_before_the_rest_are_read(cramped):
     with pytest.raises(FoveaError, match="the context holds 100"):
         cramped.build("Hi", [Image.new("RGB", (512, 512)), MISSING])
 

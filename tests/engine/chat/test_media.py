@@ -1,4 +1,4 @@
-"""Pictures under the pixel budget, video with its times, and sound."""
+"""Images under the pixel budget, video with its times, and audio."""
 
 import math
 import re
@@ -9,10 +9,10 @@ import torch
 import transformers
 from PIL import Image
 
-from fovea_vlm.engine.media.budget import MEGAPIXEL
 from fovea_vlm.engine.chat.prompt import Prompter
 from fovea_vlm.engine.media.audio import as_heard
-from fovea_vlm.engine.request import Clip, Request, Sound, Turn
+from fovea_vlm.engine.media.budget import MEGAPIXEL
+from fovea_vlm.engine.request import Audio, Clip, Request, Turn
 from fovea_vlm.errors import FoveaError
 from workbench.checkpoints.templates import chat_template
 from workbench.checkpoints.vocabulary import stand_in_tokenizer
@@ -33,14 +33,14 @@ CLIP = Clip([noise(96, 64, seed) for seed in range(16)], [index / 8 for index in
 
 def tone(seconds, rate, hertz=440):
     wave = np.sin(2 * np.pi * hertz * np.arange(round(seconds * rate)) / rate, dtype=np.float32)
-    return Sound(np.stack([wave, wave / 2]), rate)
+    return Audio(np.stack([wave, wave / 2]), rate)
 
 
 @pytest.mark.parametrize("name", SEEING)
-def test_pictures_of_every_shape_all_reach_the_prompt_within_the_budget(kit, name):
+def test_images_of_every_shape_all_reach_the_prompt_within_the_budget(kit, name):
     sizes = [(6000, 4000), (1, 1), (4000, 10), (3, 9000), (640, 480)]
-    pictures = [Image.new(mode, size) for mode, size in zip(["RGB", "RGBA", "L", "RGB", "P"], sizes, strict=True)]
-    request = Request("Compare them.", pictures)
+    images = [Image.new(mode, size) for mode, size in zip(["RGB", "RGBA", "L", "RGB", "P"], sizes, strict=True)]
+    request = Request("Compare them.", images)
     prompt = kit(name).prompter.build(request)
     token, pixels = SEEING[name]
     assert prompt.frames == len(prompt.seen_sizes) == 5
@@ -79,13 +79,13 @@ def test_qwens_seen_sizes_are_those_of_its_grid(kit):
 @pytest.mark.parametrize(("name", "note"), [("gemma3", "no effect"), ("gemma4_e2b", "was raised")])
 def test_a_budget_that_cannot_be_met_is_noted(kit, name, note):
     assert note in kit(name).build("", [noise(64, 64)], max_megapixels=0.05).notes[0]
-    assert kit(name).build("No picture", max_megapixels=0.05).notes == []
+    assert kit(name).build("No image", max_megapixels=0.05).notes == []
 
 
-def test_a_family_that_fovea_does_not_know_gets_its_pictures():
+def test_a_family_that_fovea_does_not_know_gets_its_images():
     tokenizer = stand_in_tokenizer("idefics3", 1024)
-    pictures = transformers.CLIPImageProcessor(size={"shortest_edge": 28}, crop_size={"height": 28, "width": 28})
-    processor = transformers.LlavaProcessor(pictures, tokenizer, 14, chat_template=chat_template("SmolVLM"))
+    images = transformers.CLIPImageProcessor(size={"shortest_edge": 28}, crop_size={"height": 28, "width": 28})
+    processor = transformers.LlavaProcessor(images, tokenizer, 14, chat_template=chat_template("SmolVLM"))
     prompter = Prompter(processor, transformers.LlavaConfig(), None)
     prompt = prompter.build(Request("Hello <image>", [noise(3000, 2000)], Clip(CLIP.frames[:2], [0, 1])))
     assert prompt.inputs["pixel_values"].shape == (3, 3, 28, 28)
@@ -114,17 +114,17 @@ def test_a_compact_prompt_gives_the_same_inputs(kit, name):
 
 
 def test_the_media_key_follows_pixels_and_budget_only(kit):
-    build, picture = kit("qwen3_vl").build, Image.new("RGB", (96, 64))
-    dotted = picture.copy()
+    build, image = kit("qwen3_vl").build, Image.new("RGB", (96, 64))
+    dotted = image.copy()
     dotted.putpixel((95, 63), (0, 0, 1))
-    assert build("a", [picture]).media_key == build("b", [picture.copy()], seed=1).media_key
+    assert build("a", [image]).media_key == build("b", [image.copy()], seed=1).media_key
     different = [
-        build("a", [picture]),
+        build("a", [image]),
         build("a", [dotted]),
         build("a", [Image.new("RGB", (64, 96))]),
-        build("a", [picture, picture]),
-        build("a", [picture], max_megapixels=0.002),
-        build("a", video=Clip([picture], [0])),
+        build("a", [image, image]),
+        build("a", [image], max_megapixels=0.002),
+        build("a", video=Clip([image], [0])),
     ]
     assert len({prompt.media_key for prompt in different}) == len(different)
     assert build("a").media_key == ""
@@ -165,7 +165,7 @@ def test_gemma4_warns_of_more_frames_than_its_guide_allows(kit, frames, warned):
 
 
 @pytest.mark.parametrize("name", ["gemma3", "smolvlm"])
-def test_a_model_without_video_gets_stamped_pictures(kit, name):
+def test_a_model_without_video_gets_stamped_images(kit, name):
     prompt = kit(name).build("What happens?", video=CLIP)
     assert re.findall(r"Frame at (\S+) s:", kit(name).shown(prompt)) == [f"{time:.2f}" for time in CLIP.times]
     assert prompt.frames == prompt.inputs["pixel_values"].shape[:-3].numel() == 16
@@ -183,7 +183,7 @@ def test_a_frame_gets_a_quarter_of_the_budget(kit):
 
 
 @pytest.mark.parametrize("name", ["gemma4_e2b", "gemma4_12b", "gemma-4-E4B-it"])
-def test_sound_follows_the_text_at_25_tokens_a_second(kit, name):
+def test_audio_follows_the_text_at_25_tokens_a_second(kit, name):
     prompt = kit(name).build("Transcribe.", audio=tone(2, 44100), history=[Turn(Request(audio=tone(1, 16000)), "Hm.")])
     assert "Transcribe.<|audio><|audio|><audio|>" in kit(name).shown(prompt)
     assert kit(name).count(prompt, "<|audio|>") == 75
@@ -213,9 +213,9 @@ def test_resampling_keeps_pitch_length_and_level(rate):
         (np.full((1, 16000), np.nan, np.float32), "NaN"),
     ],
 )
-def test_a_bad_sound_is_refused(kit, samples, message):
+def test_a_bad_audio_is_refused(kit, samples, message):
     with pytest.raises(FoveaError, match=message):
-        kit("gemma4_e2b").build(audio=Sound(samples, 16000))
+        kit("gemma4_e2b").build(audio=Audio(samples, 16000))
 
 
 @pytest.mark.parametrize(

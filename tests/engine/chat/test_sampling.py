@@ -7,8 +7,8 @@ import torch
 from transformers import generation
 
 from fovea_vlm import Request
-from fovea_vlm.engine.decoder.sampler import Sampler, Sampling
 from fovea_vlm.engine.chat.sampling import sampling_for
+from fovea_vlm.engine.decoder.sampler import Sampler, Sampling
 from fovea_vlm.journal import Journal
 from fovea_vlm.kernels.dispatch import Kernels
 

@@ -12,7 +12,7 @@ from fovea_vlm.patches.attention.names import CHOICES
 from workbench.checkpoints import tiny_checkpoint
 from workbench.parity import noise
 
-PICTURE = noise(96, 64)
+IMAGE = noise(96, 64)
 BEST = (0x1F, 0x6F, 0xD0)
 
 
@@ -23,12 +23,12 @@ def vlm():
 
 def test_every_backend_is_measured_or_says_why_not(vlm):
     watched = []
-    report = json.loads(json.dumps(compare_backends(vlm, PICTURE, lambda number, _: watched.append(number))))
+    report = json.loads(json.dumps(compare_backends(vlm, IMAGE, lambda number, _: watched.append(number))))
     results = report["backends"]
     assert tuple(results) == CHOICES and report["reference"] == "eager"
     assert [CHOICES[number] for number in dict.fromkeys(watched)] == ["auto", "sdpa", "eager"]
     for name in ("sdpa", "eager"):
-        assert results[name]["attention"]["vision"] == {name: 2}  # so no cached features stood in for the tower
+        assert results[name]["attention"]["vision"] == {name: 2}  # so no cached features stood in
         assert results[name]["vision_ms"] > 0 and results[name]["prefill_ms"] > 0
     assert results["eager"]["error"] == 0 < results["sdpa"]["error"] < 1e-4
     assert "Triton" in results["sage"]["not_run"]
@@ -44,19 +44,19 @@ def test_a_reference_that_does_not_fit_gives_way_to_sdpa(vlm, monkeypatch):
         return run(self, call, operands)
 
     monkeypatch.setattr(Eager, "run", too_big)
-    report = compare_backends(vlm, PICTURE)
+    report = compare_backends(vlm, IMAGE)
     assert report["reference"] == "sdpa" and "memory" in report["backends"]["eager"]["not_run"]
 
 
 def test_a_model_that_cannot_see_is_an_error():
-    with pytest.raises(FoveaError, match="picture"):
-        compare_backends(load(tiny_checkpoint("qwen3"), device="cpu"), PICTURE)
+    with pytest.raises(FoveaError, match="image"):
+        compare_backends(load(tiny_checkpoint("qwen3"), device="cpu"), IMAGE)
 
 
 def test_the_charts_bars_are_in_proportion_and_mark_the_best():
     def best_bar(ours):
         backends = {"sdpa": {"vision_ms": 100.0}, "rdna4_h72": {"vision_ms": ours}, "sage": {"not_run": "why\n" * 999}}
-        facts = dict(model="模型 " * 99, precision="bf16", picture=[8, 8], reference="eager", card={"name": "Card"})
+        facts = dict(model="模型 " * 99, precision="bf16", picture=[8, 8], reference="eager", card={"name": "GPU"})
         chart = bar_chart(facts | {"backends": backends})
         return next(count for count, colour in chart.getcolors(2**16) if colour == BEST)
 

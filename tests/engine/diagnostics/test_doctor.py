@@ -8,17 +8,17 @@ import torch
 from fovea_vlm.engine.diagnostics import doctor
 from fovea_vlm.kernels import dispatch
 from fovea_vlm.kernels.profiles.gpu import Gpu
-from workbench.backend_trials import twins_for_kernels
+from workbench.backend_trials import references_for_kernels
 
 
 @pytest.fixture
 def radeon(monkeypatch):
-    """The CPU passing for an RDNA4 card whose kernels are the twins."""
+    """The CPU passing for an RDNA4 GPU whose kernels are the reference implementations."""
     gpu = Gpu("amd", "gfx1201")
     monkeypatch.setattr(doctor, "describe", lambda _: gpu)
     monkeypatch.setattr(doctor, "triton_problem", lambda _: None)
-    monkeypatch.setattr(dispatch, "compiled_namesake", lambda twin: twin)
-    with twins_for_kernels(gpu):
+    monkeypatch.setattr(dispatch, "triton_namesake", lambda reference: reference)
+    with references_for_kernels(gpu):
         yield
 
 
@@ -41,10 +41,10 @@ def test_it_names_the_kernels_that_are_wrong(radeon, monkeypatch):
     def idle(*arguments):
         """Leaves its outputs as they were."""
 
-    monkeypatch.setattr(dispatch, "compiled_namesake", lambda twin: idle if twin.__name__ == "qk_rope" else twin)
-    sys.modules["fovea_vlm.kernels.triton.attention_int8"] = SimpleNamespace(
-        attention=lambda q, *_: q.transpose(1, 2)
+    monkeypatch.setattr(
+        dispatch, "triton_namesake", lambda reference: idle if reference.__name__ == "qk_rope" else reference
     )
+    sys.modules["fovea_vlm.kernels.triton.attention_int8"] = SimpleNamespace(attention=lambda q, *_: q.transpose(1, 2))
     findings = doctor.diagnose("cpu")
     assert not findings["ok"]
     failed = {name.split(":")[0] for name, result in findings["checks"].items() if result != "passed"}

@@ -1,4 +1,4 @@
-"""Every family's logits equal stock transformers', through the real loader and the real batch loop."""
+"""Every family's logits equal transformers', through the real loader and the real batch loop."""
 
 from dataclasses import replace
 
@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fovea_vlm import Request, load
-from fovea_vlm.engine.request import Clip, Sound
+from fovea_vlm.engine.request import Audio, Clip
 from workbench import checkpoints
 from workbench.checkpoints import FAMILIES, TEXT_ONLY, tiny_checkpoint
 from workbench.parity import logit_errors, noise, uneven_requests
@@ -24,9 +24,9 @@ def on_cpu(folder, **choices):
     return load(folder, device="cpu", **{"precision": "fp32", **choices})
 
 
-def assert_matches_stock(vlm, requests, decoder="fast", bound=2e-4):
+def assert_matches_transformers(vlm, requests, decoder="fast", bound=2e-4):
     if vlm.weights.model.config.model_type == "paligemma":
-        vlm.weights.model.set_attn_implementation("eager")  # on transformers 5.17, stock SDPA drops the softcap
+        vlm.weights.model.set_attn_implementation("eager")  # on transformers 5.17, transformers' SDPA drops the softcap
     errors, report = logit_errors(vlm, requests, batch_size=3)
     assert report["decoder"] == decoder, report["notes"]
     assert [len(row) for row in errors] == [request.max_tokens for request in requests]
@@ -36,24 +36,24 @@ def assert_matches_stock(vlm, requests, decoder="fast", bound=2e-4):
 
 @pytest.mark.parametrize("family", FAST)
 def test_uneven_refilled_rows_past_twice_the_window(family):
-    report = assert_matches_stock(on_cpu(tiny_checkpoint(family)), uneven_requests(family not in TEXT_ONLY))
+    report = assert_matches_transformers(on_cpu(tiny_checkpoint(family)), uneven_requests(family not in TEXT_ONLY))
     assert report["batch_size"] == 3
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_stock_decoder(family):
     requests = [replace(uneven_requests(family not in TEXT_ONLY)[0], max_tokens=4)]
-    assert_matches_stock(on_cpu(tiny_checkpoint(family), decoder="stock"), requests, "stock")
+    assert_matches_transformers(on_cpu(tiny_checkpoint(family), decoder="stock"), requests, "stock")
 
 
 def test_an_unknown_family_takes_the_stock_path_and_says_so():
     requests = [Request("caption", [noise(64, 64)], max_tokens=4)]
-    report = assert_matches_stock(on_cpu(tiny_checkpoint("paligemma2")), requests, "stock")
+    report = assert_matches_transformers(on_cpu(tiny_checkpoint("paligemma2")), requests, "stock")
     assert any("does not know paligemma" in note for note in report["notes"])
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "gemma4_26b"])
-def test_a_clip_beside_pictures_in_one_batch(family):
+def test_a_clip_beside_images_in_one_batch(family):
     clip = Clip([noise(64, 64, seed) for seed in range(4)], [0, 100, 200, 300])  # its times outrun its length
     ask = Request("What happens?", max_tokens=5, max_megapixels=0.05)
     requests = [
@@ -61,20 +61,20 @@ def test_a_clip_beside_pictures_in_one_batch(family):
         replace(ask, images=[noise(96, 64)]),
         replace(ask, video=clip, images=[noise(64, 64)]),
     ]
-    assert_matches_stock(on_cpu(tiny_checkpoint(family)), requests)
+    assert_matches_transformers(on_cpu(tiny_checkpoint(family)), requests)
 
 
-def test_sound():
-    sound = Sound(np.random.default_rng(0).normal(0, 0.1, (1, 8000)).astype(np.float32), 16000)
-    requests = [Request("What is said?", audio=sound, max_tokens=4), Request("Hello", max_tokens=4)]
-    assert_matches_stock(on_cpu(tiny_checkpoint("gemma4_e2b")), requests)
+def test_audio():
+    audio = Audio(np.random.default_rng(0).normal(0, 0.1, (1, 8000)).astype(np.float32), 16000)
+    requests = [Request("What is said?", audio=audio, max_tokens=4), Request("Hello", max_tokens=4)]
+    assert_matches_transformers(on_cpu(tiny_checkpoint("gemma4_e2b")), requests)
 
 
 @pytest.mark.parametrize("precision", ["int8", "int4"])
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_5_moe", "gemma4_e4b"])
 def test_quantised_weights(family, precision):
     vlm = on_cpu(tiny_checkpoint(family), precision=precision)
-    assert_matches_stock(
+    assert_matches_transformers(
         vlm, uneven_requests(True, tokens=6), bound=2e-4 if vlm.weights.dtype == torch.float32 else 0.2
     )
 
@@ -87,4 +87,4 @@ def test_real_configs_and_chat_templates(release):
     folder = checkpoints.real_config_checkpoint(release)
     if folder is None:
         pytest.skip("the makers' configs are not beside this checkout")
-    assert_matches_stock(on_cpu(folder), uneven_requests(True))
+    assert_matches_transformers(on_cpu(folder), uneven_requests(True))

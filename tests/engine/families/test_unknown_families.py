@@ -9,7 +9,7 @@ from workbench.checkpoints.vocabulary import stand_in_tokenizer
 from workbench.parity import noise
 
 SMALL = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
-TOWER = {"image_size": 32, "patch_size": 8, **SMALL}
+ENCODER = {"image_size": 32, "patch_size": 8, **SMALL}
 
 
 def square(side):
@@ -19,7 +19,7 @@ def square(side):
 def llava(tokenizer):
     config = transformers.LlavaConfig(
         text_config={"model_type": "llama", "vocab_size": len(tokenizer), **SMALL},
-        vision_config={"model_type": "clip_vision_model", **TOWER},
+        vision_config={"model_type": "clip_vision_model", **ENCODER},
         image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
     )
     return config, transformers.LlavaProcessor(square(32), tokenizer, 8, "default", num_additional_image_tokens=1)
@@ -27,9 +27,9 @@ def llava(tokenizer):
 
 def blip(tokenizer):
     text = {"vocab_size": len(tokenizer), "encoder_hidden_size": 64, "bos_token_id": 1, "sep_token_id": 2, **SMALL}
-    pictures = transformers.BlipImageProcessor(size={"height": 32, "width": 32})
-    return transformers.BlipConfig(text_config=text, vision_config=TOWER), transformers.BlipProcessor(
-        pictures, tokenizer
+    images = transformers.BlipImageProcessor(size={"height": 32, "width": 32})
+    return transformers.BlipConfig(text_config=text, vision_config=ENCODER), transformers.BlipProcessor(
+        images, tokenizer
     )
 
 
@@ -49,9 +49,9 @@ def florence2(tokenizer):
         image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
     )
     tokenizer._set_model_specific_special_tokens({"image_token": "<image>"})
-    pictures = square(64)
-    pictures.image_seq_length = 5
-    return config, transformers.Florence2Processor(pictures, tokenizer)
+    images = square(64)
+    images.image_seq_length = 5
+    return config, transformers.Florence2Processor(images, tokenizer)
 
 
 @pytest.mark.parametrize("build", [llava, blip, florence2])

@@ -10,8 +10,8 @@ from huggingface_hub import constants, try_to_load_from_cache
 from safetensors.numpy import save
 
 from fovea_vlm.engine.hub.catalogue import CATALOGUE, DEFAULT_MODEL
-from fovea_vlm.engine.hub.resolve import resolve
 from fovea_vlm.engine.hub.model_folders import flaw, local_models
+from fovea_vlm.engine.hub.resolve import resolve
 from fovea_vlm.errors import FoveaError
 from workbench.mock_hub import mock_hub
 from workbench.pack import ROOT
@@ -234,8 +234,8 @@ def test_an_unusable_repository_says_why(hub, root, files, reason):
     ("files", "reason"),
     [
         *UNUSABLE,
-        (FILES | {SECOND: FILES[SECOND][:-1]}, "cut off"),
-        (FILES | {SECOND: b"version https://git-lfs.github.com/spec/v1\n"}, "cut off"),
+        (FILES | {SECOND: FILES[SECOND][:-1]}, "truncated"),
+        (FILES | {SECOND: b"version https://git-lfs.github.com/spec/v1\n"}, "truncated"),
         (FILES | {"config.json": b"{"}, "config.json"),
     ],
 )

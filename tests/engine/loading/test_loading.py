@@ -6,8 +6,7 @@ import weakref
 import pytest
 import torch
 
-from fovea_vlm.engine.loading import architecture
-from fovea_vlm.engine.loading import checkpoint
+from fovea_vlm.engine.loading import architecture, checkpoint
 from fovea_vlm.engine.loading.load import load_weights
 from fovea_vlm.engine.loading.precision import plan
 from fovea_vlm.errors import FoveaError
@@ -29,12 +28,12 @@ def logits(weights):
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_5_moe", "gemma3", "gemma4_e2b"])
 def test_every_tensor_equals_transformers_own_load(family):
     weights = load(tiny_checkpoint(family), "bf16")
-    stock = type(weights.model).from_pretrained(tiny_checkpoint(family), dtype=torch.bfloat16, use_kernels=False)
+    unpatched = type(weights.model).from_pretrained(tiny_checkpoint(family), dtype=torch.bfloat16, use_kernels=False)
     for listing in ("named_parameters", "named_buffers"):
         torch.testing.assert_close(
-            dict(getattr(weights.model, listing)()), dict(getattr(stock, listing)()), rtol=0, atol=0
+            dict(getattr(weights.model, listing)()), dict(getattr(unpatched, listing)()), rtol=0, atol=0
         )
-    assert weights.model.generation_config.to_diff_dict() == stock.generation_config.to_diff_dict()
+    assert weights.model.generation_config.to_diff_dict() == unpatched.generation_config.to_diff_dict()
     assert not hasattr(weights.model.config, "quantization_config") and weights.notes == ()
 
 
@@ -113,7 +112,7 @@ def cut_in_half(file):
 @pytest.mark.parametrize(
     ("name", "damage", "message"),
     [
-        ("model.safetensors", cut_in_half, "cut off"),
+        ("model.safetensors", cut_in_half, "truncated"),
         ("model.safetensors", lambda file: file.rename(file.with_name("pytorch_model.bin")), "no other format"),
         ("config.json", cut_in_half, "no usable config.json"),
         ("generation_config.json", cut_in_half, "generation_config.json"),

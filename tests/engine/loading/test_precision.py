@@ -1,4 +1,4 @@
-"""What `auto` chooses for released models on cards of each size, from config.json alone."""
+"""What `auto` chooses for released models on GPUs of each size, from config.json alone."""
 
 import json
 
@@ -19,15 +19,15 @@ GPU = torch.device("cuda", 0)
 @pytest.fixture
 def planned(tmp_path, monkeypatch):
     def make(release, gib, asked="auto", arch="sm_86", **config):
-        card = Gpu("nvidia", arch, "the card") if arch else Gpu("cpu", "", "CPU")
-        monkeypatch.setattr(precision, "describe", lambda _: card)
+        gpu = Gpu("nvidia", arch, "the GPU") if arch else Gpu("cpu", "", "CPU")
+        monkeypatch.setattr(precision, "describe", lambda _: gpu)
         (tmp_path / "config.json").write_text(json.dumps(RELEASES[release] | config))
         return plan(tmp_path, asked, GPU if arch else torch.device("cpu"), int(gib * 2**30))
 
     return make
 
 
-# ComfyUI keeps up to 0.7 GiB of a card for itself.
+# ComfyUI keeps up to 0.7 GiB of a GPU for itself.
 @pytest.mark.parametrize(("gib", "expected"), [(23.3, "bf16"), (11.3, "int8"), (7.3, "int4")])
 def test_auto_takes_the_best_that_fits_and_says_so(planned, gib, expected):
     chosen = planned("Qwen3-VL-8B", gib)
@@ -49,7 +49,7 @@ def test_a_refusal_names_a_precision_or_a_model_that_fits(planned):
         assert planned(name, gib).precision == "int4"
 
 
-def test_a_card_without_bf16_gets_a_safe_type(planned):
+def test_a_gpu_without_bf16_gets_a_safe_type(planned):
     assert planned("Qwen3-VL-4B", 15, arch="sm_75").dtype == torch.float16
     gemma = planned("gemma-3-4b", 15, arch="sm_75")
     assert (gemma.precision, gemma.dtype) == ("int8", torch.float32)
@@ -62,13 +62,13 @@ def test_gemma_in_fp16_is_refused(planned):
         planned("gemma-4-E4B", 80, "fp16")
 
 
-def test_per_layer_embeddings_leave_the_card_before_precision_drops(planned):
+def test_per_layer_embeddings_leave_the_gpu_before_precision_drops(planned):
     roomy, short = planned("gemma-4-E4B", 23.3), planned("gemma-4-E4B", 11.3)
     assert (len(roomy.host_tables), len(short.host_tables), short.precision) == (0, 1, "bf16")
     assert roomy.nbytes - short.nbytes == 262144 * 42 * 256 * 2
 
 
-def test_untied_embeddings_leave_the_card_as_the_last_resort(planned):
+def test_untied_embeddings_leave_the_gpu_as_the_last_resort(planned):
     assert not planned("Qwen3-VL-8B", 7.3).host_tables
     assert planned("Qwen3-VL-8B", 6.75).host_tables == {"model.language_model.embed_tokens.weight"}
     with pytest.raises(FoveaError, match="smaller model"):

@@ -22,8 +22,8 @@ def distance(one, other):
     return np.abs(np.asarray(one, float) - np.asarray(other.convert("RGB"), float)).mean()
 
 
-def saved(picture, path, **options):
-    picture.save(path, **options)
+def saved(image, path, **options):
+    image.save(path, **options)
     return path
 
 
@@ -57,23 +57,23 @@ def test_broken_exif_and_profile_are_passed_over(cat, tmp_path):
 
 @pytest.mark.parametrize("mode", ["RGBA", "LA", "P", "RGB", "L"])
 def test_transparency_shows_white(tmp_path, mode):
-    picture = Image.new(mode, (2, 1))
+    image = Image.new(mode, (2, 1))
     options = {}
     if mode.endswith("A"):
-        picture.putpixel((1, 0), (*[0] * (len(mode) - 1), 255))
+        image.putpixel((1, 0), (*[0] * (len(mode) - 1), 255))
     else:
-        picture.putpixel((0, 0), (9, 9, 9) if mode == "RGB" else 1)
-        options = {"transparency": picture.getpixel((0, 0))}
+        image.putpixel((0, 0), (9, 9, 9) if mode == "RGB" else 1)
+        options = {"transparency": image.getpixel((0, 0))}
     if mode == "P":
-        picture.putpalette([0, 0, 0, 9, 9, 9])
-    shown = as_rgb(saved(picture, tmp_path / "logo.png", **options))
+        image.putpalette([0, 0, 0, 9, 9, 9])
+    shown = as_rgb(saved(image, tmp_path / "logo.png", **options))
     assert np.asarray(shown).tolist() == [[[255] * 3, [0] * 3]]
 
 
 @pytest.mark.parametrize(("mode", "suffix"), [("CMYK", "jpg"), ("CMYK", "tif"), ("L", "jpg"), ("1", "tif")])
 def test_print_and_scan_modes(cat, tmp_path, mode, suffix):
-    picture = cat.convert(mode)
-    assert distance(as_rgb(saved(picture, tmp_path / f"scan.{suffix}")), picture) < 5
+    image = cat.convert(mode)
+    assert distance(as_rgb(saved(image, tmp_path / f"scan.{suffix}")), image) < 5
 
 
 def test_lab_is_not_taken_for_transparent(cat, tmp_path):
@@ -137,7 +137,7 @@ def test_unreadable_files_are_named(tmp_path, monkeypatch, content, message):
         as_rgb(tmp_path / "bad.jpg")
 
 
-def test_what_is_no_picture(tmp_path):
+def test_what_is_no_image(tmp_path):
     with pytest.raises(FoveaError, match="no file"):
         as_rgb(tmp_path / "gone.png")
     with pytest.raises(FoveaError, match="not ndarray"):

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from fovea_vlm.engine.media import video
-from fovea_vlm.engine.request import Clip, VideoFile
 from fovea_vlm.engine.media.video import sample
+from fovea_vlm.engine.request import Clip, VideoFile
 from fovea_vlm.errors import FoveaError
 from workbench.films import film, numbered
 from workbench.parity import noise
@@ -104,13 +104,13 @@ def test_bad_videos_say_what_is_wrong(tmp_path, monkeypatch):
     (tmp_path / "empty.mp4").touch()
     (tmp_path / "list.mp4").write_text("ffconcat version 1.0\nfile a.mp4\n")
     with av.open(str(tmp_path / "song.mp4"), "w") as container:
-        sound = av.AudioFrame.from_ndarray(np.zeros((1, 4096), np.float32), "fltp", "mono")
-        sound.sample_rate = 8000
+        audio = av.AudioFrame.from_ndarray(np.zeros((1, 4096), np.float32), "fltp", "mono")
+        audio.sample_rate = 8000
         stream = container.add_stream("aac", 8000)
-        container.mux([*stream.encode(sound), *stream.encode()])
+        container.mux([*stream.encode(audio), *stream.encode()])
     for given, message in [
         *[(tmp_path / name, f"{name} cannot be read") for name in ("half.mp4", "empty.mp4", "list.mp4")],
-        (tmp_path / "song.mp4", "holds no pictures"),
+        (tmp_path / "song.mp4", "holds no images"),
         (tmp_path / "gone.mp4", "no file"),
         (VideoFile(path, start=5), "holds no frame"),
         (VideoFile(path, start=-1), "negative"),
@@ -137,5 +137,5 @@ def test_a_trim_is_on_the_files_clock_as_in_comfyui(tmp_path):
 def test_a_file_that_is_cut_off_gets_a_note_unless_the_trim_is_whole(tmp_path, suffix):
     path = film(tmp_path / f"half.{suffix}", range(200), draw=lambda number: noise(128, 64, number))
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-    assert f"half.{suffix} may be cut off" in sample(path, 4, ROOMY).notes[0]
+    assert f"half.{suffix} may be truncated" in sample(path, 4, ROOMY).notes[0]
     assert not sample(VideoFile(path, duration=5), 4, ROOMY).notes

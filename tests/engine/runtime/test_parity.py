@@ -1,4 +1,4 @@
-"""The guard passes right decoders and catches wrong ones, in bf16."""
+"""The parity check passes right decoders and catches wrong ones, in bf16."""
 
 import gc
 from dataclasses import replace
@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from fovea_vlm import Request, load
-from fovea_vlm.engine.runtime import parity as guard
 from fovea_vlm.engine.decoder.mixers import Attention
 from fovea_vlm.engine.families import qwen
 from fovea_vlm.engine.families.reader import Reader
 from fovea_vlm.engine.loading.weights import tokenizer_of
+from fovea_vlm.engine.runtime import parity
 from workbench.checkpoints import FAMILIES, smollm_in_qwen, tiny_checkpoint
 
 
@@ -83,14 +83,14 @@ def test_a_weight_that_the_decoder_would_ignore():
     "name", ["SmolLM2", pytest.param("HuggingFaceTB/SmolVLM-256M-Instruct", marks=pytest.mark.full)]
 )
 @torch.inference_mode()
-def test_the_tolerance_is_a_few_times_stocks_own_bf16_error(name):
+def test_the_tolerance_is_a_few_times_transformers_own_bf16_error(name):
     name = smollm_in_qwen() if name == "SmolLM2" else name
     vlm = load(name, precision="bf16", device="cpu")
     tokenizer = tokenizer_of(vlm.weights.processor)
     ids = torch.tensor(
         [tokenizer.encode("The tide went out slowly and left the boats lying on the mud of the harbour")]
     )
-    rough, _ = guard.stock_streams(vlm.weights.model, ids)
+    rough, _ = parity.reference_streams(vlm.weights.model, ids)
     exact_model, exact = load(name, precision="fp32", device="cpu").weights.model, []
     hooks = []
     for index, layer in enumerate(exact_model.get_decoder().layers):
@@ -101,5 +101,5 @@ def test_the_tolerance_is_a_few_times_stocks_own_bf16_error(name):
         hook.remove()
     exact = torch.stack(exact)
     own_error = ((rough[1:] - exact).norm(dim=-1) / (exact - rough[:-1]).norm(dim=-1))[:, -4:].amin(dim=1).max()
-    print(f"stock bf16 against fp32, worst layer: {own_error:.2%}")
-    assert own_error < guard.TOLERANCE[torch.bfloat16] < 5 * own_error
+    print(f"transformers' bf16 against fp32, worst layer: {own_error:.2%}")
+    assert own_error < parity.TOLERANCE[torch.bfloat16] < 5 * own_error

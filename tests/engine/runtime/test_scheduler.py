@@ -13,11 +13,9 @@ from PIL import Image, ImageSequence
 from transformers import GenerationConfig
 
 from fovea_vlm import Request, load
-from fovea_vlm.engine.runtime import features
-from fovea_vlm.engine.runtime import scheduler as generate
-from fovea_vlm.engine.runtime import context as session
-from fovea_vlm.engine.runtime import sizing
 from fovea_vlm.engine.decoder.state import DecodeState
+from fovea_vlm.engine.runtime import context, features, sizing
+from fovea_vlm.engine.runtime import scheduler as generate
 from fovea_vlm.engine.vlm import Vlm
 from fovea_vlm.errors import FoveaError
 from workbench.checkpoints import tiny_checkpoint
@@ -122,7 +120,7 @@ def test_threads_that_share_a_model_get_their_own_answers(vlm):
         assert list(pool.map(lambda request: next(vlm.generate(request)).text, requests)) == expected
 
 
-def test_a_generator_may_move_on_from_a_picture_that_it_gave(vlm, tmp_path):
+def test_a_generator_may_move_on_from_an_image_that_it_gave(vlm, tmp_path):
     frames = [noise(96, 64, seed) for seed in range(3)]
     frames[0].save(tmp_path / "pages.tif", save_all=True, append_images=frames[1:])
 
@@ -200,7 +198,7 @@ def test_cancel_leaves_the_next_run_right(vlm, decoder, tokens):
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(session, "run_tower"), (generate, "prefill"), (DecodeState, "warm_up"), (DecodeState, "advance")],
+    [(context, "encode_images"), (generate, "prefill"), (DecodeState, "warm_up"), (DecodeState, "advance")],
 )
 def test_a_kernel_that_fails_midway_leaves_no_state_behind_and_the_next_run_right(vlm, monkeypatch, owner, name):
     expected = answered(vlm, [ASK] * 2, reuse_features=False)[0]
@@ -222,7 +220,7 @@ def test_nan_is_an_error_that_names_its_stage(vlm, decoder):
     vlm = Vlm(vlm.weights, decoder=decoder)
     model = vlm.weights.model
     expected = answered(vlm, [ASK])[0]
-    for module, stage in ((model.model.visual.merger, "vision tower"), (model.lm_head, "prefill")):
+    for module, stage in ((model.model.visual.merger, "vision encoder"), (model.lm_head, "prefill")):
         with module.register_forward_hook(lambda _, __, out: out * torch.nan), pytest.raises(FoveaError, match=stage):
             answered(vlm, [ASK], reuse_features=False)
     assert answered(vlm, [ASK])[0] == expected
@@ -233,7 +231,7 @@ def test_nan_in_one_row_spares_its_neighbour_and_its_successor(vlm, monkeypatch)
 
     def poisoning(state, tokens):
         if next(turns) == 2:
-            state.memories[0][1][0].fill_(torch.nan)
+            state.caches[0][1][0].fill_(torch.nan)
         advance(state, tokens)
 
     monkeypatch.setattr(DecodeState, "advance", poisoning)
@@ -242,19 +240,19 @@ def test_nan_in_one_row_spares_its_neighbour_and_its_successor(vlm, monkeypatch)
     assert outcomes[1].text == outcomes[2].text == expected
 
 
-def test_a_second_question_skips_the_tower(vlm):
-    def tower_ran(vlm, request, **options):
+def test_a_second_question_skips_the_encoder(vlm):
+    def encoder_ran(vlm, request, **options):
         return bool(answered(vlm, [request], **options)[1]["attention"]["vision"])
 
     other = replace(ASK, prompt="What else?", seed=3)
-    assert tower_ran(vlm, ASK)
-    assert not tower_ran(vlm, other)
-    assert not tower_ran(Vlm(vlm.weights, decoder="stock"), other)
+    assert encoder_ran(vlm, ASK)
+    assert not encoder_ran(vlm, other)
+    assert not encoder_ran(Vlm(vlm.weights, decoder="stock"), other)
     assert answered(vlm, [other])[0] == answered(vlm, [other], reuse_features=False)[0]
-    assert tower_ran(vlm, ASK, reuse_features=False)
-    assert tower_ran(vlm, replace(ASK, images=[noise(96, 64, seed=9)]))
-    assert tower_ran(vlm, replace(ASK, max_megapixels=0.004))
-    assert tower_ran(Vlm(vlm.weights, vision_attention="eager"), ASK)
+    assert encoder_ran(vlm, ASK, reuse_features=False)
+    assert encoder_ran(vlm, replace(ASK, images=[noise(96, 64, seed=9)]))
+    assert encoder_ran(vlm, replace(ASK, max_megapixels=0.004))
+    assert encoder_ran(Vlm(vlm.weights, vision_attention="eager"), ASK)
 
 
 def test_the_feature_cache_drops_the_least_recently_used(monkeypatch):

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from fovea_vlm.engine.request import Request
 from fovea_vlm.engine.tasks import dataset_files
 from fovea_vlm.engine.tasks.dataset import caption_folder
 from fovea_vlm.engine.tasks.dataset_files import survey
-from fovea_vlm.engine.request import Request
 from fovea_vlm.engine.vlm import Vlm, load
 from fovea_vlm.errors import FoveaError
 from workbench.checkpoints import tiny_checkpoint
@@ -29,7 +29,7 @@ def vlm():
     return load(tiny_checkpoint("qwen3_vl"), device="cpu", precision="fp32")
 
 
-def pictures(folder, *names):
+def images(folder, *names):
     for seed, name in enumerate(names):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         pixels = np.random.default_rng(seed).integers(256, size=(2, 3, 3), dtype=np.uint8)
@@ -51,7 +51,7 @@ def failures(report):
 @pytest.mark.parametrize("decoder", ["auto", "stock"])
 def test_a_folder_of_five_with_one_corrupt_and_one_captioned(vlm, tmp_path, decoder, caplog):
     new = ["IMG 1.JPG", "été.v2.webp", "猫.png"]
-    pictures(tmp_path, *new, "done.png", "sub/deeper.png", ".hidden.png")
+    images(tmp_path, *new, "done.png", "sub/deeper.png", ".hidden.png")
     (tmp_path / "bad.jpg").write_bytes(b"<html>")
     (tmp_path / "done.txt").write_text("mine")
     (tmp_path / "raw.CR2").touch()
@@ -71,17 +71,17 @@ def test_a_folder_of_five_with_one_corrupt_and_one_captioned(vlm, tmp_path, deco
 
 
 @pytest.mark.parametrize("count", [10, pytest.param(500, marks=pytest.mark.full)])
-def test_a_run_cancelled_before_the_last_picture_resumes_and_picks_up_new_files(vlm, tmp_path, count):
+def test_a_run_cancelled_before_the_last_image_resumes_and_picks_up_new_files(vlm, tmp_path, count):
     def cancel(done, total, _):
         if done == total - 1:
             raise Cancel
 
     question = replace(QUESTION, max_tokens=3, json_schema={"const": 7})
-    pictures(tmp_path, *(f"{number}.png" for number in range(count)))
+    images(tmp_path, *(f"{number}.png" for number in range(count)))
     with pytest.raises(Cancel):
         caption_folder(vlm, tmp_path, question, prefix="first", batch_size=4, progress=cancel)
     assert list(captions(tmp_path).values()) == ["first 7"] * (count - 1)
-    pictures(tmp_path, "new.png")
+    images(tmp_path, "new.png")
     report = caption_folder(vlm, tmp_path, question, prefix="second")
     assert (report["written"], report["skipped"], report["cut"]) == (2, count - 1, [])
     assert sorted(captions(tmp_path).values()) == ["first 7"] * (count - 1) + ["second 7"] * 2
@@ -98,14 +98,14 @@ def test_a_run_cancelled_before_the_last_picture_resumes_and_picks_up_new_files(
     ],
 )
 def test_trigger_words(vlm, tmp_path, prefix, suffix, expected):
-    pictures(tmp_path, "a.png")
+    images(tmp_path, "a.png")
     caption_folder(vlm, tmp_path, QUESTION, prefix=prefix, suffix=suffix)
     assert captions(tmp_path) == {"a.txt": expected.format(answer(vlm, images=[tmp_path / "a.png"]))}
 
 
 def test_videos_and_subfolders_are_captioned_but_links_lead_nowhere(vlm, tmp_path):
     folder = tmp_path / "set"
-    pictures(tmp_path, "set/10_cat/a.png", "set/.thumbnails/a.png", "outside/a.png")
+    images(tmp_path, "set/10_cat/a.png", "set/.thumbnails/a.png", "outside/a.png")
     (folder / "link").symlink_to(tmp_path / "outside")
     clip = film(folder / "clip.MP4", range(8))
     report = caption_folder(vlm, folder, QUESTION, recursive=True)
@@ -116,7 +116,7 @@ def test_videos_and_subfolders_are_captioned_but_links_lead_nowhere(vlm, tmp_pat
 
 def test_captions_are_replaced_only_when_asked(vlm, tmp_path):
     folder = tmp_path / "set"
-    pictures(folder, "a.png", "empty.png", "linked.png")
+    images(folder, "a.png", "empty.png", "linked.png")
     (folder / "a.TXT").write_text("mine")
     (folder / "empty.txt").write_bytes(b"\r\n")
     (tmp_path / "diary.txt").write_text("private")
@@ -130,7 +130,7 @@ def test_captions_are_replaced_only_when_asked(vlm, tmp_path):
 
 
 def test_a_caption_typed_during_the_run_is_kept(vlm, tmp_path):
-    pictures(tmp_path, "a.png")
+    images(tmp_path, "a.png")
     report = caption_folder(vlm, tmp_path, QUESTION, watch=lambda *_: (tmp_path / "a.txt").write_text("mine"))
     assert (captions(tmp_path), report["written"], report["skipped"]) == ({"a.txt": "mine"}, 0, 1)
 
@@ -140,7 +140,7 @@ def test_a_failed_write_keeps_the_old_caption_whole(vlm, tmp_path, monkeypatch):
         path.write_text("half")
         raise OSError(28, "No space left on device")
 
-    pictures(tmp_path, "a.png")
+    images(tmp_path, "a.png")
     (tmp_path / "a.txt").write_text("mine")
     monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
     assert "No space" in failures(caption_folder(vlm, tmp_path, QUESTION, existing="overwrite"))["a.png"]
@@ -148,12 +148,12 @@ def test_a_failed_write_keeps_the_old_caption_whole(vlm, tmp_path, monkeypatch):
 
 
 def test_files_of_one_name_never_take_each_others_caption(vlm, tmp_path):
-    pictures(tmp_path, "a.png", "a.webp")
+    images(tmp_path, "a.png", "a.webp")
     (tmp_path / "a.mov").touch()
     first = {"a.txt": answer(vlm, images=[tmp_path / "a.png"])}
     reasons = failures(caption_folder(vlm, tmp_path, QUESTION))
     assert reasons == dict.fromkeys(["a.mov", "a.webp"], "It would share a.txt with a.png. Rename one of them.")
-    pictures(tmp_path, "b.png", "a.jpg")
+    images(tmp_path, "b.png", "a.jpg")
     assert len(caption_folder(vlm, tmp_path, QUESTION, existing="overwrite")["failed"]) == 4
     assert captions(tmp_path)["a.txt"] == first["a.txt"]
 
@@ -161,7 +161,7 @@ def test_files_of_one_name_never_take_each_others_caption(vlm, tmp_path):
 @pytest.mark.parametrize("stems", [("A", "a"), (unicodedata.normalize("NFD", "é"), "é")])
 def test_look_alike_names_share_a_caption_only_where_the_disk_confuses_them(tmp_path, monkeypatch, stems):
     one, other = stems
-    pictures(tmp_path, f"{one}.jpg", f"{other}.png")
+    images(tmp_path, f"{one}.jpg", f"{other}.png")
     if (tmp_path / f"{one}.png").exists():
         pytest.skip("this disk confuses them")
     assert [caption for _, caption in survey(tmp_path, "skip", False).pending] == [f"{one}.txt", f"{other}.txt"]
@@ -173,21 +173,21 @@ def test_look_alike_names_share_a_caption_only_where_the_disk_confuses_them(tmp_
 
 
 def test_reasoning_that_never_reaches_an_answer_writes_nothing(tmp_path):
-    pictures(tmp_path, "a.png")
+    images(tmp_path, "a.png")
     thinker = load(tiny_checkpoint("qwen3_5"), device="cpu", precision="fp32")
     report = caption_folder(thinker, tmp_path, replace(QUESTION, thinking="on"), prefix="ohwx")
     assert "before the answer began" in failures(report)["a.png"] and not captions(tmp_path)
 
 
 def test_nan_writes_no_caption(vlm, tmp_path):
-    pictures(tmp_path, "a.png")
+    images(tmp_path, "a.png")
     with vlm.weights.model.model.visual.merger.register_forward_hook(lambda _, __, out: out * np.nan):
         report = caption_folder(vlm, tmp_path, QUESTION)
-    assert "vision tower" in failures(report)["a.png"] and not captions(tmp_path)
+    assert "vision encoder" in failures(report)["a.png"] and not captions(tmp_path)
 
 
 def test_a_fault_of_the_whole_job_is_raised_once(vlm, tmp_path):
-    pictures(tmp_path, "sub/a.png")
+    images(tmp_path, "sub/a.png")
     with pytest.raises(FoveaError, match="no folder"):
         caption_folder(vlm, tmp_path / "typo", QUESTION)
     with pytest.raises(FoveaError, match="Turn on recursive"):
@@ -204,8 +204,8 @@ def test_a_fault_of_the_whole_job_is_raised_once(vlm, tmp_path):
 
 
 @pytest.mark.full
-def test_memory_does_not_grow_with_the_pictures_done(vlm, tmp_path):
-    pictures(tmp_path, *(f"{number}.png" for number in range(120)))
+def test_memory_does_not_grow_with_the_images_done(vlm, tmp_path):
+    images(tmp_path, *(f"{number}.png" for number in range(120)))
     held = []
     tracemalloc.start()
     try:
@@ -214,4 +214,4 @@ def test_memory_does_not_grow_with_the_pictures_done(vlm, tmp_path):
         )
     finally:
         tracemalloc.stop()
-    assert (min(held[80:100]) - min(held[20:40])) / 60 < 96 * 64  # a third of one picture's bytes
+    assert (min(held[80:100]) - min(held[20:40])) / 60 < 96 * 64  # a third of one image's bytes

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fovea_vlm.engine.tasks import box_drawing as box_pictures
+from fovea_vlm.engine.request import Request
+from fovea_vlm.engine.tasks import box_drawing
 from fovea_vlm.engine.tasks import detection as boxes
 from fovea_vlm.engine.tasks.box_drawing import mask, preview
 from fovea_vlm.engine.tasks.detection import detect
-from fovea_vlm.engine.request import Request
 from fovea_vlm.engine.vlm import load
 from fovea_vlm.errors import FoveaError
 from workbench.checkpoints import tiny_checkpoint
@@ -32,8 +32,8 @@ def dictate(monkeypatch):
     return lambda *entries: monkeypatch.setattr(boxes, "_schema", lambda _: {"const": list(entries)})
 
 
-def find(vlm, pictures=(WIDE,), max_tokens=200, target="cat {0}"):
-    return detect(vlm, pictures, target, max_megapixels=0.05, max_tokens=max_tokens)
+def find(vlm, images=(WIDE,), max_tokens=200, target="cat {0}"):
+    return detect(vlm, images, target, max_megapixels=0.05, max_tokens=max_tokens)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_qwen_2_5_speaks_in_the_pixels_that_it_was_given(dictate, decoder):
     assert find(vlm)[0] == [[BOX]]
 
 
-def test_each_picture_gets_its_own_pixels(qwen, dictate):
+def test_each_image_gets_its_own_pixels(qwen, dictate):
     dictate(QWEN)
     found, report = find(qwen, [WIDE, Image.new("RGB", (40, 80))])
     assert found == [[BOX], [{"x": 10, "y": 40, "width": 20, "height": 40, "label": "猫"}]]
@@ -124,11 +124,11 @@ def test_the_preview_outlines_and_labels_a_copy():
 
 
 def test_other_scripts_are_written_in_a_system_font():
-    if not any(box_pictures._font(name, 12) for name in box_pictures._FONTS):
+    if not any(box_drawing._font(name, 12) for name in box_drawing._FONTS):
         pytest.skip("no system font")
     assert len({drawn("кот"), drawn("лев"), drawn("été"), drawn("")}) == 4
 
 
 def test_a_label_without_a_font_becomes_the_boxs_number(monkeypatch):
-    monkeypatch.setattr(box_pictures, "_FONTS", ())
+    monkeypatch.setattr(box_drawing, "_FONTS", ())
     assert drawn("猫") == drawn("#1") != drawn("cat")

@@ -10,7 +10,14 @@ from fovea_vlm.kernels.dispatch import Kernels
 from fovea_vlm.kernels.profiles.gpu import Gpu
 from fovea_vlm.patches.attention.patch import AttentionPatch
 from fovea_vlm.patches.attention.text_rope import text_forwards
-from workbench.backend_trials import STEPS, forced_logits, load_stock, prompts, relative_error, twins_for_kernels
+from workbench.backend_trials import (
+    STEPS,
+    forced_logits,
+    load_unpatched,
+    prompts,
+    references_for_kernels,
+    relative_error,
+)
 from workbench.checkpoints import FAMILIES, TEXT_ONLY
 
 CPU = torch.device("cpu")
@@ -20,14 +27,14 @@ DISTINCT = ("qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3", "gemma4_e4b", "gemma4
 
 
 @lru_cache(maxsize=1)
-def stock(family):
-    model, processor = load_stock(family, torch.float32, CPU)
+def unpatched(family):
+    model, processor = load_unpatched(family, torch.float32, CPU)
     inputs = {rows: prompts(family, processor, rows) for rows in (1, 2)}
     return model, inputs, {rows: forced_logits(model, inputs[rows]) for rows in inputs}
 
 
 def patched(family, rows, attention, vision_attention="same"):
-    model, inputs, expected = stock(family)
+    model, inputs, expected = unpatched(family)
     journal = Journal()
     with AttentionPatch(model, Kernels(CPU), attention, vision_attention, strict=True).applied(journal):
         error = relative_error(forced_logits(model, inputs[rows]), expected[rows])
@@ -37,19 +44,19 @@ def patched(family, rows, attention, vision_attention="same"):
 @pytest.mark.parametrize(
     "family", [pytest.param(family, marks=() if family in DISTINCT else pytest.mark.full) for family in FAMILIES]
 )
-def test_every_path_gives_the_stock_logits_and_is_counted(family):
-    model, inputs, _ = stock(family)
+def test_every_path_gives_the_transformers_logits_and_is_counted(family):
+    model, inputs, _ = unpatched(family)
     text = model.config.get_text_config()
     layers = text.num_hidden_layers - getattr(text, "layer_types", []).count("linear_attention")
-    tower_layers = 0 if family in (*TEXT_ONLY, "gemma4_12b") else 2
+    encoder_layers = 0 if family in (*TEXT_ONLY, "gemma4_12b") else 2
     assert not inputs[2]["attention_mask"].all() and inputs[1]["input_ids"].shape[1] > 32
 
     for attention, rows in [("sdpa", 1), ("sdpa", 2), ("eager", 2), ("blackwell_fmha", 1), ("blackwell_fmha", 2)]:
-        with twins_for_kernels(H100):
+        with references_for_kernels(H100):
             error, journal = patched(family, rows, attention)
         assert error < 1e-4, (attention, rows)
         text_kernel = "eager" if family == "paligemma2" else attention
-        assert +journal.calls["vision"] == ({attention: tower_layers} if tower_layers else {})
+        assert +journal.calls["vision"] == ({attention: encoder_layers} if encoder_layers else {})
         assert journal.calls["prefill"].total() == layers
         assert journal.calls["decode"].total() == layers * (STEPS - 1)
         assert all(name.startswith(text_kernel) for name in journal.calls["prefill"] + journal.calls["decode"])
@@ -58,15 +65,15 @@ def test_every_path_gives_the_stock_logits_and_is_counted(family):
 
 
 def test_the_softcap_of_the_tiny_paligemma_is_large_enough_to_miss():
-    model, inputs, expected = stock("paligemma2")
+    model, inputs, expected = unpatched("paligemma2")
     with pytest.MonkeyPatch.context() as patch:
         for layer in model.model.language_model.layers:
             patch.setattr(layer.self_attn, "attn_logit_softcapping", None)
         assert relative_error(forced_logits(model, inputs[1]), expected[1]) > 1e-2
 
 
-def test_the_tower_has_its_own_choice():
-    with twins_for_kernels(H100):
+def test_the_encoder_has_its_own_choice():
+    with references_for_kernels(H100):
         error, journal = patched("qwen3_vl", 2, "eager", vision_attention="rdna4_h72")
     assert error < 1e-4
     assert set(journal.calls["vision"]) == {"rdna4_h72"}
@@ -74,9 +81,9 @@ def test_the_tower_has_its_own_choice():
 
 
 def test_two_patches_on_one_model_take_turns_and_leave_it_as_it_was():
-    model, inputs, expected = stock("qwen3_vl")
+    model, inputs, expected = unpatched("qwen3_vl")
     _, fresh = patched("qwen3_vl", 2, "sdpa")
-    with twins_for_kernels(H100):
+    with references_for_kernels(H100):
         sage, sdpa = (AttentionPatch(model, Kernels(CPU), name, "same", strict=False) for name in ("sage", "sdpa"))
         journals = [Journal(), Journal(), Journal()]
         for patch, journal in zip((sage, sdpa, sage), journals, strict=True):
@@ -93,16 +100,16 @@ def test_two_patches_on_one_model_take_turns_and_leave_it_as_it_was():
 
 
 def test_another_model_of_the_same_class_is_not_patched():
-    model, inputs, expected = stock("qwen3_vl")
-    other, _ = load_stock("qwen3_vl", torch.float32, CPU)
+    model, inputs, expected = unpatched("qwen3_vl")
+    other, _ = load_unpatched("qwen3_vl", torch.float32, CPU)
     journal = Journal()
     with AttentionPatch(other, Kernels(CPU), "sdpa", "same", strict=False).applied(journal):
         assert torch.equal(forced_logits(model, inputs[1]), expected[1])
     assert journal == Journal()
 
 
-def test_the_qwen_tower_runs_no_convolution_and_takes_clips(monkeypatch):
-    model, _, _ = stock("qwen3_vl")
+def test_the_qwen_encoder_runs_no_convolution_and_takes_clips(monkeypatch):
+    model, _, _ = unpatched("qwen3_vl")
     grids = torch.tensor([[3, 4, 6], [1, 18, 16], [2, 4, 6]])
     patches = torch.randn(int(grids.prod(1).sum()), 1536, generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
@@ -113,12 +120,14 @@ def test_the_qwen_tower_runs_no_convolution_and_takes_clips(monkeypatch):
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma4_26b"])
-def test_the_fused_tower_rope_is_bit_exact_in_bf16(family):
-    model, processor = load_stock(family, torch.bfloat16, CPU)
+def test_the_fused_encoder_rope_is_bit_exact_in_bf16(family):
+    model, processor = load_unpatched(family, torch.bfloat16, CPU)
     inputs = prompts(family, processor, 1)
     pixels = inputs["pixel_values"].bfloat16()
     positions = inputs.get("image_grid_thw", inputs.get("image_position_ids"))
-    if family == "qwen3_vl":  # the linear patch embedding adds in another order, so both runs are given the stock one
+    if (
+        family == "qwen3_vl"
+    ):  # the linear patch embedding adds in another order, so both runs are given transformers' one
         embedded = model.model.visual.patch_embed(pixels).detach()
         model.model.visual.patch_embed.register_forward_hook(lambda *_: embedded)
     kernels = Kernels(CPU)
@@ -131,10 +140,10 @@ def test_the_fused_tower_rope_is_bit_exact_in_bf16(family):
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
 def test_the_fused_text_rope_is_bit_exact_in_bf16(family):
-    model, _ = load_stock(family, torch.bfloat16, CPU)
+    model, _ = load_unpatched(family, torch.bfloat16, CPU)
     tokens = torch.arange(10, 22).view(2, 6)
     plain = Kernels(CPU)
-    with twins_for_kernels(H100), torch.no_grad():
+    with references_for_kernels(H100), torch.no_grad():
         fused, logits = Kernels(CPU), []
         for kernels in (plain, fused):
             with AttentionPatch(model, kernels, "sdpa", "same", strict=True).applied(Journal()):
@@ -144,7 +153,7 @@ def test_the_fused_text_rope_is_bit_exact_in_bf16(family):
 
 
 def test_a_text_rope_with_another_formula_is_left_alone(monkeypatch):
-    model, _, _ = stock("qwen3")
+    model, _, _ = unpatched("qwen3")
     assert len(text_forwards(model, Kernels(CPU))) == model.config.num_hidden_layers
     monkeypatch.setattr(f"{type(model).__module__}.rotate_half", lambda x: x.flip(-1))
     assert text_forwards(model, Kernels(CPU)) == []
@@ -152,9 +161,9 @@ def test_a_text_rope_with_another_formula_is_left_alone(monkeypatch):
 
 @pytest.mark.parametrize("attention", ["sdpa", "blackwell_fmha"])
 def test_gemma_4_may_drop_queries_before_its_shared_layers(attention):
-    model, inputs, _ = stock("gemma4_e4b")
+    model, inputs, _ = unpatched("gemma4_e4b")
     tokens = inputs[1]["input_ids"][:, -12:]  # short enough for transformers to pass no mask
-    with torch.no_grad(), twins_for_kernels(H100):
+    with torch.no_grad(), references_for_kernels(H100):
         expected = model(tokens).logits[:, -5:]
         with AttentionPatch(model, Kernels(CPU), attention, "same", strict=True).applied(Journal()):
             assert relative_error(model(tokens, logits_to_keep=5).logits, expected) < 1e-4

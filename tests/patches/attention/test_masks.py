@@ -34,7 +34,7 @@ CASES = {
     "window": (causal().triu(-3), "spans"),
     "left padding, whose rows see nothing": (without(causal(), 1, 0, ALL, slice(5)), "spans"),
     "two-way image block": (image_block(), "spans"),
-    "padding at the end of a tower's patches": (key_padding(9, 10, 11), "spans"),
+    "padding at the end of a vision encoder's patches": (key_padding(9, 10, 11), "spans"),
     "padding at the end of each row of a tile": (key_padding(3, 7, 11), "holes"),
     "one mask for the whole batch": (causal().triu(-3)[:1], "spans"),
     "a key hidden from one query only": (without(causal(), 0, 0, 8, 4), "dense"),

@@ -8,27 +8,27 @@ from fovea_vlm.journal import Journal
 from fovea_vlm.kernels.dispatch import Kernels
 from fovea_vlm.kernels.profiles.gpu import Gpu
 from fovea_vlm.patches.attention.patch import AttentionPatch
-from workbench.backend_trials import forced_logits, relative_error, twins_for_kernels
+from workbench.backend_trials import forced_logits, references_for_kernels, relative_error
 
 LAYERS = dict(hidden_size=128, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2, initializer_range=0.1)
 TEXT = LAYERS | dict(vocab_size=128, num_key_value_heads=1, head_dim=64)
-TOWER = LAYERS | dict(image_size=28, patch_size=14)
+ENCODER = LAYERS | dict(image_size=28, patch_size=14)
 TOKENS = torch.tensor([[0, 0, 0, 5, 9, 9, 9, 9, 6, 7], [3, 9, 9, 9, 9, 4, 5, 6, 7, 8]])
-PICTURES = dict(pixel_values=torch.linspace(-9, 9, 2 * 3 * 28 * 28).sin().view(2, 3, 28, 28))
+IMAGES = dict(pixel_values=torch.linspace(-9, 9, 2 * 3 * 28 * 28).sin().view(2, 3, 28, 28))
 F = "blackwell_fmha"
 
 
 def llava():
-    tower, text = hf.CLIPVisionConfig(**TOWER), hf.MistralConfig(**TEXT, sliding_window=4)
-    config = hf.LlavaConfig(vision_config=tower, text_config=text, image_token_index=9)
-    return hf.LlavaForConditionalGeneration(config), PICTURES
+    encoder, text = hf.CLIPVisionConfig(**ENCODER), hf.MistralConfig(**TEXT, sliding_window=4)
+    config = hf.LlavaConfig(vision_config=encoder, text_config=text, image_token_index=9)
+    return hf.LlavaForConditionalGeneration(config), IMAGES
 
 
 def pixtral():
-    """Its tower builds an additive mask of its own."""
-    tower, text = hf.PixtralVisionConfig(**TOWER), hf.MistralConfig(**TEXT)
-    config = hf.Mistral3Config(vision_config=tower, text_config=text, image_token_index=9, spatial_merge_size=1)
-    return hf.Mistral3ForConditionalGeneration(config), PICTURES | dict(image_sizes=torch.tensor([[28, 28]] * 2))
+    """Its vision encoder builds an additive mask of its own."""
+    encoder, text = hf.PixtralVisionConfig(**ENCODER), hf.MistralConfig(**TEXT)
+    config = hf.Mistral3Config(vision_config=encoder, text_config=text, image_token_index=9, spatial_merge_size=1)
+    return hf.Mistral3ForConditionalGeneration(config), IMAGES | dict(image_sizes=torch.tensor([[28, 28]] * 2))
 
 
 def sinks():
@@ -49,7 +49,7 @@ def test_an_unknown_model_keeps_its_logits(build, attention):
     inputs = dict(input_ids=TOKENS, attention_mask=(TOKENS > 0).long(), **media)
     expected, journal = forced_logits(model, inputs), Journal()
     with (
-        twins_for_kernels(Gpu("nvidia", "sm_90")),
+        references_for_kernels(Gpu("nvidia", "sm_90")),
         AttentionPatch(model, Kernels(torch.device("cpu")), attention, "same", strict=False).applied(journal),
     ):
         assert relative_error(forced_logits(model, inputs), expected) < 1e-4

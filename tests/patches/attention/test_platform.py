@@ -1,4 +1,4 @@
-"""Every card, from the description that its driver gives."""
+"""Every GPU, from the description that its driver gives."""
 
 import sys
 from types import SimpleNamespace
@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from fovea_vlm.kernels.profiles import gpu as platform
-from fovea_vlm.kernels.profiles.gpu import Gpu
 from fovea_vlm.kernels.profiles.attention_tiles import Profile, fmha_profile
+from fovea_vlm.kernels.profiles.gpu import Gpu
 from fovea_vlm.patches.attention.contract import AttentionCall
 from fovea_vlm.patches.attention.priority import automatic, availability, cannot_run
 from fovea_vlm.patches.attention.selector import all_backends
@@ -27,7 +27,7 @@ CALLS = (
 )
 TORCH, MIXED, OURS = (S,) * 8, (S, H, S, S, F, F, S, K), (H, H, F, F, F, F, K, K)
 # The driver's name for the architecture: capability, bf16, fp8, and what `auto` runs for each of CALLS.
-CARDS = {
+GPUS = {
     "sm_61": ((6, 1), False, False, TORCH),
     "sm_75": ((7, 5), False, False, TORCH),
     "sm_80": ((8, 0), True, False, MIXED),
@@ -50,10 +50,10 @@ CARDS = {
 
 
 @pytest.fixture
-def card(monkeypatch):
+def gpu_named(monkeypatch):
     def plug_in(arch):
-        major, minor = CARDS[arch][0]
-        properties = SimpleNamespace(name="Card", major=major, minor=minor, gcnArchName=arch, multi_processor_count=64)
+        major, minor = GPUS[arch][0]
+        properties = SimpleNamespace(name="GPU", major=major, minor=minor, gcnArchName=arch, multi_processor_count=64)
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
         monkeypatch.setattr(torch.version, "hip", "7.1" if arch.startswith("gfx") else None)
         return platform.describe.__wrapped__(CUDA)
@@ -67,11 +67,11 @@ def chosen(gpu, dtype=torch.float16):
     return tuple(next(name for name in automatic(call) if not backends[name].declines(call)) for call in calls)
 
 
-@pytest.mark.parametrize("arch", CARDS)
-def test_a_card_is_recognised_and_gets_its_row_of_the_table(card, arch):
-    gpu = card(arch)
+@pytest.mark.parametrize("arch", GPUS)
+def test_a_gpu_is_recognised_and_gets_its_row_of_the_table(gpu_named, arch):
+    gpu = gpu_named(arch)
     assert (gpu.vendor, gpu.arch) == ("amd" if arch.startswith("gfx") else "nvidia", arch.split(":")[0])
-    assert (gpu.bf16, gpu.fp8, chosen(gpu)) == CARDS[arch][1:]
+    assert (gpu.bf16, gpu.fp8, chosen(gpu)) == GPUS[arch][1:]
 
 
 @pytest.mark.parametrize("device", ["cpu", "mps"])
@@ -84,17 +84,17 @@ def test_apple_and_the_cpu_run_on_torch(device):
     assert "NVIDIA or AMD" in reasons["rdna4_h72"]
 
 
-def test_capability_12_is_neither_sm_100_nor_confused_with_rdna4(card):
-    assert fmha_profile(card("sm_120")).table == "sm_120"
-    assert fmha_profile(card("sm_100")).table == "sm_100"
-    assert fmha_profile(card("gfx1201")) == Profile("gfx12", descriptors=False)
+def test_capability_12_is_neither_sm_100_nor_confused_with_rdna4(gpu_named):
+    assert fmha_profile(gpu_named("sm_120")).table == "sm_120"
+    assert fmha_profile(gpu_named("sm_100")).table == "sm_100"
+    assert fmha_profile(gpu_named("gfx1201")) == Profile("gfx12", descriptors=False)
 
 
-def test_a_choice_says_why_a_card_or_a_type_rules_it_out(card):
-    assert "INT8" in cannot_run("sage", card("sm_75"), None, torch.float16)
-    assert cannot_run("rdna4_h72", card("sm_75"), None, torch.float16) is None
-    assert "gfx1030" in cannot_run("rdna4_h72", card("gfx1030"), None, torch.float16)
-    assert "float32" in cannot_run("blackwell_fmha", card("sm_120"), None, torch.float32)
+def test_a_choice_says_why_a_gpu_or_a_type_rules_it_out(gpu_named):
+    assert "INT8" in cannot_run("sage", gpu_named("sm_75"), None, torch.float16)
+    assert cannot_run("rdna4_h72", gpu_named("sm_75"), None, torch.float16) is None
+    assert "gfx1030" in cannot_run("rdna4_h72", gpu_named("gfx1030"), None, torch.float16)
+    assert "float32" in cannot_run("blackwell_fmha", gpu_named("sm_120"), None, torch.float32)
 
 
 def test_fp32_prefill_stays_on_torch():

@@ -14,14 +14,14 @@ from fovea_vlm.errors import FoveaError
 from fovea_vlm.journal import Journal
 from fovea_vlm.kernels.dispatch import Kernels
 from fovea_vlm.kernels.profiles.gpu import Gpu
-from fovea_vlm.kernels.reference import attention as twin
+from fovea_vlm.kernels.reference import attention as plain
 from fovea_vlm.kernels.reference.decode_attention import decode_attention
 from fovea_vlm.patches.attention import patch as patch_module
-from fovea_vlm.patches.attention.patch import AttentionPatch
 from fovea_vlm.patches.attention import sdpa
 from fovea_vlm.patches.attention.names import CHOICES
+from fovea_vlm.patches.attention.patch import AttentionPatch
 from fovea_vlm.patches.attention.sage import ENTRIES
-from workbench.backend_trials import relative_error, twins_for_kernels
+from workbench.backend_trials import references_for_kernels, relative_error
 from workbench.checkpoints import tiny_checkpoint
 
 CPU = torch.device("cpu")
@@ -37,7 +37,7 @@ def model():
 @pytest.fixture
 def h100(monkeypatch):
     monkeypatch.setitem(sys.modules, "sageattention.core", None)
-    with twins_for_kernels(H100):
+    with references_for_kernels(H100):
         yield
 
 
@@ -73,7 +73,7 @@ def ran(journal):
 
 def replace_kernel(module, **functions):
     """The `h100` fixture puts the real one back."""
-    sys.modules[f"fovea_vlm.kernels.compiled.{module}"] = SimpleNamespace(**functions)
+    sys.modules[f"fovea_vlm.kernels.triton.{module}"] = SimpleNamespace(**functions)
 
 
 @pytest.mark.parametrize("choice", CHOICES)
@@ -130,7 +130,7 @@ def test_gemma4s_two_head_dims_are_chosen_for_by_layer_and_reported():
     dims = [each.self_attn.head_dim for each in gemma.get_decoder().layers]
     assert 0 < dims.count(512) < dims.count(256)
     with (
-        twins_for_kernels(Gpu("nvidia", "sm_89")),
+        references_for_kernels(Gpu("nvidia", "sm_89")),
         AttentionPatch(gemma, Kernels(CPU), "auto", "same", False).applied(journal),
     ):
         gemma(input_ids=torch.arange(20, 28)[None])
@@ -139,7 +139,7 @@ def test_gemma4s_two_head_dims_are_chosen_for_by_layer_and_reported():
 
 
 def drops_the_mask(q, k, v, scale, mask, sinks, profile):
-    return twin.attention(q, k, v, scale, twin.Mask(), sinks, profile)
+    return plain.attention(q, k, v, scale, plain.Mask(), sinks, profile)
 
 
 def cannot_compile(*arguments):
@@ -147,14 +147,14 @@ def cannot_compile(*arguments):
 
 
 def fails_on_the_real_call(q, *arguments):
-    return cannot_compile() if q.shape[2] == 8 else twin.attention(q, *arguments)
+    return cannot_compile() if q.shape[2] == 8 else plain.attention(q, *arguments)
 
 
 @pytest.mark.parametrize(
     ("kernel", "reason"),
     [
         (drops_the_mask, "away from plain torch"),
-        (lambda *arguments: twin.attention(*arguments) * torch.nan, "self-check"),
+        (lambda *arguments: plain.attention(*arguments) * torch.nan, "self-check"),
         (cannot_compile, "out of shared memory"),
         (fails_on_the_real_call, "failed when called"),
     ],
@@ -182,7 +182,7 @@ def test_the_self_check_runs_once_with_the_strides_of_the_real_call(model, h100)
 
     def recording(q, k, v, *arguments):
         strides.append((q.stride()[1:], v.stride()[1:]))
-        return twin.attention(q, k, v, *arguments)
+        return plain.attention(q, k, v, *arguments)
 
     replace_kernel("attention", attention=recording)
     q, k, v = torch.randn(1, 30, 3, 4, 72).permute(2, 0, 3, 1, 4)
@@ -198,7 +198,7 @@ def test_running_out_of_memory_is_not_held_against_a_kernel(model, h100):
     def short_once(*arguments):
         if shortages:
             raise shortages.pop()
-        return twin.attention(*arguments)
+        return plain.attention(*arguments)
 
     replace_kernel("attention", attention=short_once)
     with layer(model, "blackwell_fmha") as (attend, journal):
@@ -217,9 +217,9 @@ def test_without_triton_a_choice_falls_back_with_the_reason_or_raises_under_stri
         AttentionPatch(model, Kernels(CPU), choice, "same", strict=True)
 
 
-def test_the_tower_kernel_says_when_there_is_no_tower(model, h100):
+def test_the_encoder_kernel_says_when_there_is_no_encoder(model, h100):
     with layer(model, "rdna4_h72") as (_, journal):
-        assert ["serves vision towers" in note for note in journal.notes] == [True]
+        assert ["serves vision encoders" in note for note in journal.notes] == [True]
 
 
 def test_an_unknown_choice_is_refused(model):
@@ -334,7 +334,7 @@ def test_sageattention_2_is_entered_by_architecture(model, monkeypatch, arch, en
     package = SimpleNamespace(**{name: recorder(name) for name, _ in ENTRIES.values()})
     monkeypatch.setitem(sys.modules, "sageattention.core", package)
     gpu = Gpu("amd" if arch.startswith("gfx") else "nvidia", arch)
-    with twins_for_kernels(gpu), layer(model, "sage") as (attend, journal):
+    with references_for_kernels(gpu), layer(model, "sage") as (attend, journal):
         attend(*qkv(65, 65, dtype=torch.float16), is_causal=False)
     assert entered == ({(entry, accumulator)} if entry else set())
     assert ran(journal) == {"sage_package" if entry else "sage_int8"}

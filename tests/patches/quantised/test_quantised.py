@@ -29,7 +29,7 @@ def load(family, precision):
     return load_weights(tiny_checkpoint(family), name=family, precision=precision, device=CPU)
 
 
-def stock(family, like):
+def unpatched(family, like):
     return type(like.model).from_pretrained(tiny_checkpoint(family), dtype=torch.float32, use_kernels=False)
 
 
@@ -44,7 +44,7 @@ def quantised_weights(model):
 @torch.no_grad()
 def test_prefill_and_both_decoders_compute_with_the_rounded_weights(family, precision):
     weights = load(family, precision)
-    reference = stock(family, weights)
+    reference = unpatched(family, weights)
     rounded = {name: weight.matrix.dense(torch.float32) for name, weight in quantised_weights(weights.model).items()}
     for name, weight in rounded.items():
         original = reference.get_parameter(name)
@@ -59,7 +59,7 @@ def test_prefill_and_both_decoders_compute_with_the_rounded_weights(family, prec
     assert plan(tiny_checkpoint(family), precision, CPU).nbytes == pytest.approx(weights.nbytes, rel=0.005)
 
 
-def test_int4_leaves_towers_and_routers_dense_and_keeps_eight_bits_where_they_matter():
+def test_int4_leaves_encoders_and_routers_dense_and_keeps_eight_bits_where_they_matter():
     bits = {name: weight.matrix.bits for name, weight in quantised_weights(load("qwen3_5_moe", "int4").model).items()}
     by_kind = {(name.removesuffix(".weight").rpartition(".")[2], width) for name, width in bits.items()}
     eight = "embed_tokens lm_head q_proj k_proj v_proj"
@@ -70,7 +70,7 @@ def test_int4_leaves_towers_and_routers_dense_and_keeps_eight_bits_where_they_ma
 
 def test_quantising_in_memory_gives_what_the_loader_gives():
     loaded = load("gemma4_e2b", "int4")
-    model = stock("gemma4_e2b", loaded)
+    model = unpatched("gemma4_e2b", loaded)
     quantise_model(model, "int4", Kernels(CPU))
     torch.testing.assert_close(model.state_dict(), loaded.model.state_dict(), rtol=0, atol=0)
     assert model.lm_head.weight is model.get_input_embeddings().weight

@@ -41,7 +41,7 @@ def real_config_checkpoint(release: str) -> Path | None:
 
 
 def smollm_in_qwen() -> Path:
-    """SmolLM2's trained weights as the decoder of a Qwen2.5-VL with a random tower. Downloads SmolLM2."""
+    """SmolLM2's trained weights as the decoder of a Qwen2.5-VL with a random vision encoder. Downloads SmolLM2."""
     from .borrowed import save_smollm_in_qwen
 
     return _built_once("smollm_in_qwen", save_smollm_in_qwen)

@@ -12,7 +12,7 @@ def _decoder(layers: int, hidden: int, mlp: int, heads: int, kv_heads: int, **mo
     return sizes | dict(num_attention_heads=heads, num_key_value_heads=kv_heads, max_position_embeddings=32768) | more
 
 
-def _tower(layers: int, hidden: int, mlp: int, heads: int, **more: Any) -> Config:
+def _encoder(layers: int, hidden: int, mlp: int, heads: int, **more: Any) -> Config:
     return dict(num_hidden_layers=layers, hidden_size=hidden, intermediate_size=mlp, num_attention_heads=heads) | more
 
 
@@ -29,12 +29,12 @@ def _model(model_type: str, text: Config, vision: Config, tied: bool = True, **m
     return dict(model_type=model_type, text_config=text, vision_config=vision, tie_word_embeddings=tied) | more
 
 
-def _qwen2_vl(model_type: str, text: Config, **tower: Any) -> Config:
+def _qwen2_vl(model_type: str, text: Config, **encoder: Any) -> Config:
     text = text | _rope(1e6, mrope_section=[16, 24, 24]) | dict(vocab_size=151936)
-    return _model(model_type, text, dict(depth=32, num_heads=16, patch_size=14, **tower))
+    return _model(model_type, text, dict(depth=32, num_heads=16, patch_size=14, **encoder))
 
 
-def _qwen3_tower(text: Config, large: bool, deepstack: list[int]) -> Config:
+def _qwen3_encoder(text: Config, large: bool, deepstack: list[int]) -> Config:
     depth, hidden, mlp = (27, 1152, 4304) if large else (24, 1024, 4096)
     sizes = dict(depth=depth, hidden_size=hidden, intermediate_size=mlp, num_heads=16, patch_size=16)
     return sizes | dict(out_hidden_size=text["hidden_size"], deepstack_visual_indexes=deepstack)
@@ -42,14 +42,14 @@ def _qwen3_tower(text: Config, large: bool, deepstack: list[int]) -> Config:
 
 def _qwen3_vl(model_type: str, text: Config, large: bool) -> Config:
     text = text | _rope(5e6, mrope_section=[24, 20, 20], mrope_interleaved=True) | dict(head_dim=128, vocab_size=151936)
-    return _model(model_type, text, _qwen3_tower(text, large, [8, 16, 24] if large else [5, 11, 17]), tied=not large)
+    return _model(model_type, text, _qwen3_encoder(text, large, [8, 16, 24] if large else [5, 11, 17]), tied=not large)
 
 
 def _qwen3_5(model_type: str, text: Config, large: bool) -> Config:
     text = text | _rope(1e7, mrope_section=[11, 11, 10], mrope_interleaved=True, partial_rotary_factor=0.25)
     text |= dict(head_dim=256, vocab_size=248320, layer_types=_pattern(text["num_hidden_layers"], 4, LINEAR))
     text |= dict(linear_num_key_heads=16, linear_num_value_heads=32, linear_key_head_dim=128, linear_value_head_dim=128)
-    return _model(model_type, text, _qwen3_tower(text, large, []), tied=not large)
+    return _model(model_type, text, _qwen3_encoder(text, large, []), tied=not large)
 
 
 def _gemma3_text(text: Config, window: int, stretch: Config) -> Config:
@@ -69,17 +69,17 @@ def _gemma4_text(text: Config, period: int = 6) -> Config:
 
 def _gemma4_edge(text: Config, period: int) -> Config:
     text = _gemma4_text(text, period) | dict(sliding_window=512, hidden_size_per_layer_input=256)
-    tower = _tower(16, 768, 3072, 12, num_key_value_heads=12, head_dim=64, use_clipped_linears=True)
-    return _model("gemma4", text, tower, audio_config=dict(num_hidden_layers=12, hidden_size=1024))
+    encoder = _encoder(16, 768, 3072, 12, num_key_value_heads=12, head_dim=64, use_clipped_linears=True)
+    return _model("gemma4", text, encoder, audio_config=dict(num_hidden_layers=12, hidden_size=1024))
 
 
-def _gemma4_large(model_type: str, text: Config, tower: Config, **more: Any) -> Config:
+def _gemma4_large(model_type: str, text: Config, encoder: Config, **more: Any) -> Config:
     text = _gemma4_text(text) | dict(sliding_window=1024, attention_k_eq_v=True, use_bidirectional_attention="vision")
-    return _model(model_type, text | dict(hidden_size_per_layer_input=0), tower, **more)
+    return _model(model_type, text | dict(hidden_size_per_layer_input=0), encoder, **more)
 
 
-_SIGLIP = _tower(27, 1152, 4304, 16, model_type="siglip_vision_model", patch_size=14, vision_use_head=False)
-_GEMMA4_TOWER = _tower(27, 1152, 4304, 16, num_key_value_heads=16, head_dim=72, standardize=True)
+_SIGLIP = _encoder(27, 1152, 4304, 16, model_type="siglip_vision_model", patch_size=14, vision_use_head=False)
+_GEMMA4_ENCODER = _encoder(27, 1152, 4304, 16, num_key_value_heads=16, head_dim=72, standardize=True)
 _QWEN3_EXPERTS = dict(num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768)
 _QWEN3_5_EXPERTS = dict(
     num_experts=256, num_experts_per_tok=8, moe_intermediate_size=512, shared_expert_intermediate_size=512
@@ -123,15 +123,15 @@ RELEASES: dict[str, Config] = {
         audio_config=dict(audio_embed_dim=640),
     ),
     "gemma-4-26B-A4B": _gemma4_large(
-        "gemma4", _decoder(30, 2816, 2112, 16, 8, num_global_key_value_heads=2, **_GEMMA4_EXPERTS), _GEMMA4_TOWER
+        "gemma4", _decoder(30, 2816, 2112, 16, 8, num_global_key_value_heads=2, **_GEMMA4_EXPERTS), _GEMMA4_ENCODER
     ),
     "gemma-4-31B": _gemma4_large(
-        "gemma4", _decoder(60, 5376, 21504, 32, 16, num_global_key_value_heads=4), _GEMMA4_TOWER
+        "gemma4", _decoder(60, 5376, 21504, 32, 16, num_global_key_value_heads=4), _GEMMA4_ENCODER
     ),
     "SmolVLM-256M": _model(
         "idefics3",
         _decoder(30, 576, 1536, 9, 3, model_type="llama", head_dim=64, vocab_size=49280, **_rope(1e5)),
-        _tower(12, 768, 3072, 12, image_size=512, patch_size=16),
+        _encoder(12, 768, 3072, 12, image_size=512, patch_size=16),
         tied=False,
         scale_factor=4,
     ),

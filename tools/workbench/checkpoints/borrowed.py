@@ -44,7 +44,7 @@ def save_smollm_in_qwen(folder: Path) -> None:
     marks = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
     tokenizer: Any = AutoTokenizer.from_pretrained(SMOLLM)
     tokenizer.add_tokens(marks, special_tokens=True)
-    config = smaller(RELEASES["Qwen2.5-VL-3B"], tower_heads=4)
+    config = smaller(RELEASES["Qwen2.5-VL-3B"], encoder_heads=4)
     sizes = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
     config["text_config"] |= {key: getattr(donor.config, key) for key in (*sizes, "rms_norm_eps")}
     config["text_config"]["rope_parameters"] = donor.config.rope_parameters | {"mrope_section": [8, 12, 12]}

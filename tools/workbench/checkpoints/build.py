@@ -9,7 +9,7 @@ from transformers import AutoConfig
 from .architectures import RELEASE_OF_FAMILY, RELEASES, Config
 from .processors import generation_config_for, media_token_ids, processor_for
 from .random_weights import random_model
-from .shrink import decoder_of, shallower, smaller, with_cheap_pictures
+from .shrink import decoder_of, shallower, smaller, with_cheap_images
 from .templates import chat_template
 from .vocabulary import stand_in_tokenizer
 
@@ -19,7 +19,7 @@ CPU = torch.device("cpu")
 
 def tiny(family: str) -> tuple[Any, Any]:
     release = RELEASE_OF_FAMILY[family]
-    config = with_cheap_pictures(smaller(RELEASES[release], tower_heads=4))
+    config = with_cheap_images(smaller(RELEASES[release], encoder_heads=4))
     tokenizer = stand_in_tokenizer(config["model_type"], SMALL_VOCABULARY)
     processor = processor_for(config, tokenizer, chat_template(release))
     return assemble(config, tokenizer, -(-len(tokenizer) // 128) * 128), processor

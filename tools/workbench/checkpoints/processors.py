@@ -20,7 +20,7 @@ def processor_for(config: Config, tokenizer: Any, template: str | None) -> Any:
         parts |= dict(image_processor=hf.Qwen2VLImageProcessor(size=size), video_processor=hf.Qwen2VLVideoProcessor())
         return (hf.Qwen2VLProcessor if kind == "qwen2_vl" else hf.Qwen2_5_VLProcessor)(**parts)
     if kind.startswith("qwen3"):
-        # The releases enlarge a picture to 256 x 256; a narrow tower's does not, to keep tests quick.
+        # The releases enlarge an image to 256 x 256; a narrow vision encoder's does not, to keep tests quick.
         size = dict(shortest_edge=65536 if vision["num_heads"] == 16 else 4096, longest_edge=16777216)
         images = hf.Qwen2VLImageProcessor(size=size, patch_size=16, **_HALF)
         videos = hf.Qwen3VLVideoProcessor(size=dict(shortest_edge=4096, longest_edge=25165824))

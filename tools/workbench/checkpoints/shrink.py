@@ -12,7 +12,7 @@ def decoder_of(config: Config) -> Config:
 
 
 def shallower(config: Config, layers: int) -> Config:
-    """At most `layers` layers in the decoder and in each tower, with every kind of layer that fits."""
+    """At most `layers` layers in the decoder and in each vision encoder, with every kind of layer that fits."""
     config = deepcopy(config)
     text, vision = decoder_of(config), config.get("vision_config", {})
     text["num_hidden_layers"] = layers
@@ -24,14 +24,14 @@ def shallower(config: Config, layers: int) -> Config:
         if layers >= 4:
             text["layer_types"][-3] = FULL
     depth = min(layers, 2)
-    for tower in (vision, config.get("audio_config") or {}):
-        _replace(tower, depth=depth, num_hidden_layers=depth, fullatt_block_indexes=[depth - 1])
+    for encoder in (vision, config.get("audio_config") or {}):
+        _replace(encoder, depth=depth, num_hidden_layers=depth, fullatt_block_indexes=[depth - 1])
     if vision.get("deepstack_visual_indexes"):
         vision["deepstack_visual_indexes"] = list(range(depth))
     return config
 
 
-def smaller(config: Config, tower_heads: int | None = None) -> Config:
+def smaller(config: Config, encoder_heads: int | None = None) -> Config:
     config = shallower(config, 5 if decoder_of(config).get("num_kv_shared_layers") else 3)
     text = decoder_of(config)
     if config["model_type"] in ("qwen2_vl", "qwen2_5_vl"):  # their head dim is the width over the heads
@@ -50,12 +50,12 @@ def smaller(config: Config, tower_heads: int | None = None) -> Config:
     if "num_hidden_layers" in (audio := config.get("audio_config") or {}):
         audio.update(num_hidden_layers=1, hidden_size=128, num_attention_heads=2, output_proj_dims=128)
     if vision := config.get("vision_config"):
-        _narrow_tower(vision, text["hidden_size"], tower_heads)
+        _narrow_encoder(vision, text["hidden_size"], encoder_heads)
     return config
 
 
-def with_cheap_pictures(config: Config) -> Config:
-    """Fewer patches and tokens a picture, for the families that enlarge a small one."""
+def with_cheap_images(config: Config) -> Config:
+    """Fewer patches and tokens an image, for the families that enlarge a small one."""
     config = deepcopy(config)
     match config["model_type"]:
         case "gemma3":
@@ -69,7 +69,7 @@ def with_cheap_pictures(config: Config) -> Config:
     return config
 
 
-def _narrow_tower(vision: Config, out: int, heads: int | None) -> None:
+def _narrow_encoder(vision: Config, out: int, heads: int | None) -> None:
     _replace(vision, intermediate_size=256, out_hidden_size=out, mm_embed_dim=out, output_proj_dims=out, mlp_ratio=1)
     width = "embed_dim" if "embed_dim" in vision else "hidden_size"
     if heads and width in vision:

@@ -1,4 +1,4 @@
-"""Running out of memory on a card that is really full."""
+"""Running out of memory on a GPU that is really full."""
 
 from dataclasses import replace
 
@@ -12,13 +12,13 @@ from workbench.ballast import all_but
 from workbench.checkpoints import tiny_checkpoint
 from workbench.parity import noise
 
-pytestmark = [pytest.mark.gpu, pytest.mark.whole_card]
+pytestmark = [pytest.mark.gpu, pytest.mark.whole_gpu]
 MIB, GIB = 2**20, 2**30
 # Its cache is large, and its schema ends it early.
 ROOMY = Request(
     "Pick.", max_tokens=16000, sampling="custom", temperature=2, json_schema={"type": "string", "maxLength": 12}
 )
-PICTURES = Request("Describe them.", [noise(1024, 1024, seed) for seed in range(4)], max_tokens=8, sampling="greedy")
+IMAGES = Request("Describe them.", [noise(1024, 1024, seed) for seed in range(4)], max_tokens=8, sampling="greedy")
 
 
 @pytest.fixture
@@ -47,12 +47,12 @@ def test_the_batch_is_sized_to_what_is_free_and_halved_if_that_is_taken(vlm, mon
 
 @pytest.mark.parametrize("offloaded", [False, True])
 def test_one_request_that_does_not_fit_names_the_cure_and_the_next_is_right(vlm, offloaded):
-    expected, _ = answered(vlm, [PICTURES])
+    expected, _ = answered(vlm, [IMAGES])
     before = torch.cuda.memory_allocated()
     if offloaded:
         vlm.weights.offload()
     with all_but(32 * MIB), pytest.raises(FoveaError, match="smaller precision"):
-        answered(vlm, [PICTURES])
-    texts, report = answered(vlm, [PICTURES])
+        answered(vlm, [IMAGES])
+    texts, report = answered(vlm, [IMAGES])
     assert texts == expected and report["graph"] and report["notes"] == []
     assert torch.cuda.memory_allocated() <= before + MIB
