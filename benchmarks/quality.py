@@ -81,7 +81,7 @@ def _language_parameters(model: Any) -> set[Tensor]:
 def measure(name: str, count: int = len(_TOPICS)) -> dict[str, dict[str, float]]:
     from fovea_vlm.engine.hub.resolve import resolve
     from fovea_vlm.kernels.dispatch import Kernels
-    from fovea_vlm.patches.quantised.quantise import quantise_model
+    from workbench.in_memory import quantise_model
 
     folder = resolve(name)
     sees = "VLM" in name

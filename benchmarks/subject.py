@@ -15,8 +15,8 @@ from fovea_vlm.engine.loading.weights import Weights
 from fovea_vlm.engine.request import Request
 from fovea_vlm.engine.vlm import Vlm
 from fovea_vlm.kernels.dispatch import Kernels
-from fovea_vlm.patches.quantised.quantise import quantise_model
 from workbench.checkpoints import full_size
+from workbench.in_memory import quantise_model
 from workbench.parity import logit_errors, noise
 
 GPU = torch.device("cuda", 0)

@@ -11,8 +11,7 @@ from ..errors import FoveaError
 from ..journal import Journal
 from ..patches.attention.patch import AttentionPatch
 from .chat.prompt import Prompter
-from .families.registry import FAMILIES
-from .hub import resolve as hub
+from .hub.resolve import resolve
 from .loading.devices import resolve_device
 from .loading.load import load_weights
 from .loading.precision import plan
@@ -46,7 +45,9 @@ class Vlm:
         self.weights, self.decoder, self.strict = weights, decoder, strict
         self.attention, self.vision_attention = attention, vision_attention
         model = weights.model
-        self._patch = AttentionPatch(model, weights.kernels, attention, vision_attention, strict)
+        self._patch = AttentionPatch(
+            model, weights.kernels, attention, vision_attention, strict, weights.family.adapters
+        )
         if weights not in _PROMPTERS:
             _PROMPTERS[weights] = Prompter(weights.processor, model.config, model.generation_config)
         self.prompter = _PROMPTERS[weights]
@@ -70,40 +71,27 @@ class Vlm:
         """`count` is the number of requests, if they have no length. `watch` sees every token, and may raise."""
         if batch_size < 0:
             raise FoveaError(f"batch_size is {batch_size}. Give 0 for automatic, or a number of images.")
-        return Generation(
-            self.context(watch, reuse_features),
-            requests,
-            count=count or length_hint(requests) or _UNKNOWN_COUNT,
-            batch_size=batch_size,
-            fast=self.decoder == "auto",
-            requested={"requested": self.attention, "requested_vision": self.vision_attention},
-        )
+        count = count or length_hint(requests) or _UNKNOWN_COUNT
+        return Generation(self._context(watch, reuse_features), requests, count, batch_size, self.decoder == "auto")
 
-    def context(self, watch: Watch | None = None, reuse_features: bool = False) -> Context:
+    def _context(self, watch: Watch | None = None, reuse_features: bool = False) -> Context:
         encoder = self.attention if self.vision_attention == "same" else self.vision_attention
-        return Context(
-            self.weights,
-            self.prompter,
-            self._patch,
-            Journal(),
-            watch or (lambda *_: None),
-            encoder if reuse_features else None,
-        )
+        key = encoder if reuse_features else None
+        return Context(self.weights, self.prompter, self._patch, Journal(), watch or (lambda *_: None), key)
 
     def working_bytes(self, request: Request, count: int = 1) -> int:
         """The memory that answering takes beside the weights."""
-        model, dtype = self.weights.model, self.weights.dtype
         tokens, rows = self.prompter.estimate_tokens(request), min(count, _ROWS_WORTH_EVICTING_FOR)
-        caches = rows * sizing.capacity_for(tokens + request.max_tokens) * sizing.cache_bytes_per_token(model, dtype)
-        return caches + tokens * sizing.prefill_bytes_per_token(model, dtype)
+        caches = rows * sizing.capacity_for(tokens + request.max_tokens) * self.weights.cache_bytes_per_token
+        return caches + tokens * self.weights.prefill_bytes_per_token
 
     def prompt_logits(self, request: Request) -> Tensor:
         """The first token's scores, for comparing backends."""
-        context, model, device = self.context(), self.weights.model, self.weights.device
+        context, model, device = self._context(), self.weights.model, self.weights.device
         prompt = self.prompter.build(request)
         with computing_with(self.weights):
             self.weights.to_device()
-            if model.config.model_type not in FAMILIES:
+            if self.weights.family.read_layer is None:
                 with context.patched([]):
                     logits: Tensor = model(**on_device(prompt, self.weights)).logits
                 return logits[0, -1].float()
@@ -126,11 +114,8 @@ def load(
 ) -> Vlm:
     """Load a model folder, or a hub id, which is downloaded if it is not on disk."""
     place = resolve_device(device)
-
-    def check(config_folder: Path) -> None:
-        plan(config_folder, precision, place)
-
-    weights = load_weights(hub.resolve(str(model), check=check), name=str(model), precision=precision, device=place)
+    folder = resolve(str(model), check=lambda config: plan(config, precision, place))
+    weights = load_weights(folder, name=str(model), precision=precision, device=place)
     vlm = Vlm(weights, attention=attention, vision_attention=vision_attention, decoder=decoder, strict=strict)
     weights.to_device()
     return vlm

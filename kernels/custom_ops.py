@@ -15,6 +15,8 @@ from .profiles.gpu import describe, triton_problem
 from .reference import attention as attention_reference
 from .reference import rope as rope_reference
 from .reference.attention import Mask
+from .samples import makers
+from .self_check import self_check
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _SCHEMAS = {
@@ -79,17 +81,18 @@ def _qk_rope(
     return outputs
 
 
-def _empty_attention(
+def _attention_call(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     scale: float | None = None,
-    causal: str = "none",
+    causal: Any = "none",
     window: int | None = None,
     spans: Tensor | None = None,
     keys: Tensor | None = None,
     sinks: Tensor | None = None,
-) -> Tensor:
+) -> tuple[Tensor, Tensor, Tensor, float, Mask, Tensor | None]:
+    """Checks the arguments, and gives them as the kernel takes them."""
     tensors = [x for x in (q, k, v, spans, keys, sinks) if x is not None]
     _require(all(x.device == q.device for x in tensors), "all tensors on one device", *tensors)
     _require(q.dtype == k.dtype == v.dtype and q.dtype in _FLOATS[:2], "q, k and v all in fp16 or all in bf16", q, k, v)
@@ -111,64 +114,39 @@ def _empty_attention(
         _require(keys.dtype == torch.bool and keys.shape == (batch, k.shape[2]), "bool keys (batch, keys)", keys)
     if sinks is not None:
         _require(sinks.dtype in _FLOATS and sinks.shape == (heads,), "sinks (heads,) in fp16, bf16 or fp32", sinks)
-    return q.new_empty((batch, queries, heads, dim))
+    return q, k, v, scale or dim**-0.5, Mask(causal, window, spans, keys), sinks
 
 
-def _attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    scale: float | None = None,
-    causal: Any = "none",
-    window: int | None = None,
-    spans: Tensor | None = None,
-    keys: Tensor | None = None,
-    sinks: Tensor | None = None,
-) -> Tensor:
-    empty = _empty_attention(q, k, v, scale, causal, window, spans, keys, sinks)
-    if not empty.numel():
-        return empty
-    del empty
+def _empty_attention(*arguments: Any, **keywords: Any) -> Tensor:
+    q = _attention_call(*arguments, **keywords)[0]
+    return q.new_empty(q.transpose(1, 2).shape)
+
+
+def _attention(*arguments: Any, **keywords: Any) -> Tensor:
+    q, k, _, _, mask, sinks = call = _attention_call(*arguments, **keywords)
+    if not q.numel():
+        return _empty_attention(*arguments, **keywords)
     gpu, dim = describe(q.device), q.shape[3]
-    call = q, k, v, scale or dim**-0.5, Mask(causal, window, spans, keys), sinks, fmha_profile(gpu)
+    variant = q.device, q.dtype, (q.shape[1], k.shape[1], dim), mask.keys is not None, getattr(sinks, "dtype", None)
     with torch.cuda.device_of(q):
-        variant = (
-            q.device,
-            q.dtype,
-            q.shape[1],
-            k.shape[1],
-            dim,
-            keys is not None,
-            None if sinks is None else sinks.dtype,
-        )
         if reason := triton_problem(q.device) or unsupported(gpu, q.dtype, dim) or _attention_problem(*variant):
             _warn_of_torch(q.device, reason)
-            return attention_reference.attention(*call)
+            return attention_reference.attention(*call, fmha_profile(gpu))
         from .triton.attention import attention
 
-        return attention(*call)
+        return attention(*call, fmha_profile(gpu))
 
 
 @cache
 def _attention_problem(
-    device: torch.device,
-    dtype: torch.dtype,
-    heads: int,
-    kv_heads: int,
-    dim: int,
-    holes: bool,
-    sinks: torch.dtype | None,
+    device: torch.device, dtype: torch.dtype, shape: tuple[int, ...], holes: bool, sinks: torch.dtype | None
 ) -> str | None:
     """Tries one compiled variant against its reference implementation."""
     from .triton.attention import attention
 
-    generator = torch.Generator(device).manual_seed(0)
-    q, k, v = (
-        torch.randn(2, count, 149, dim, generator=generator, device=device, dtype=dtype)
-        for count in (heads, kv_heads, kv_heads)
-    )
+    (heads, kv_heads, dim), (random, _) = shape, makers(device, dtype)
+    q, k, v = (random(2, count, 149, dim) for count in (heads, kv_heads, kv_heads))
     mask = Mask("top_left", keys=k[:, 0, :, 0] > -1 if holes else None)
     call = q, k, v, dim**-0.5, mask, None if sinks is None else q[0, :, 0, 0].to(sinks), fmha_profile(describe(device))
-    want = attention_reference.attention(*call).float()
-    close = (attention(*call) - want).norm() <= 0.01 * want.norm()
-    return None if close else "the attention kernel failed its self-check"
+    problem = self_check(attention, attention_reference.attention, *call, tolerance=0.01)
+    return problem and f"the attention kernel failed its self-check ({problem})"

@@ -11,12 +11,11 @@ from typing import Any, ParamSpec
 import torch
 
 from .profiles.gpu import triton_problem
+from .self_check import self_check
 
 Arguments = ParamSpec("Arguments")
 Operation = Callable[..., None]
 
-# Relative to the result's norm. Half types differ from the reference implementation by a few roundings.
-_TOLERANCE = {torch.float32: 2e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 _CHECKED_ROWS = 256
 
 
@@ -27,34 +26,7 @@ def triton_namesake(reference: Operation) -> Operation:
 
 
 def mismatch(reference: Operation, *arguments: Any) -> str | None:
-    """Run the kernel and its reference implementation on copies of the arguments, and say how they differ.
-
-    Arguments whose names begin with `scratch` are workspace, and are not compared.
-    """
-    expected, actual = [[_copy(value) for value in arguments] for _ in range(2)]
-    reference(*expected)
-    triton_namesake(reference)(*actual)
-    for name, want, got in zip(reference.__code__.co_varnames, expected, actual, strict=False):
-        if isinstance(want, torch.Tensor) and not name.startswith("scratch") and not _close(want, got):
-            return f"its `{name}` differs from plain torch's"
-    return None
-
-
-def _copy(value: Any) -> Any:
-    if not isinstance(value, torch.Tensor):
-        return value
-    # Strides select the compiled variant, so the copy keeps them.
-    span = 1 + sum((size - 1) * step for size, step in zip(value.shape, value.stride(), strict=True))
-    return value.as_strided((span,), (1,)).clone().as_strided(value.shape, value.stride())
-
-
-def _close(want: torch.Tensor, got: torch.Tensor) -> bool:
-    if want.dtype not in _TOLERANCE:
-        return torch.equal(want, got)
-    # NaN that the reference implementation gives too came from the model, and is reported with its stage elsewhere.
-    finite = want.isfinite()
-    error = torch.linalg.vector_norm((want - got).where(finite, 0), dtype=torch.float32)
-    return bool(error <= _TOLERANCE[want.dtype] * torch.linalg.vector_norm(want.where(finite, 0), dtype=torch.float32))
+    return self_check(lambda *copies: triton_namesake(reference)(*copies), reference, *arguments)
 
 
 def _first_rows(arguments: tuple[Any, ...]) -> list[Any]:
@@ -94,12 +66,7 @@ class Kernels:
 
     def _choose(self, reference: Operation, arguments: tuple[Any, ...]) -> Operation:
         if self.missing is None:
-            try:
-                problem = mismatch(reference, *_first_rows(arguments))
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:
-                problem = f"{type(error).__name__}: {error}"
+            problem = mismatch(reference, *_first_rows(arguments))
             if problem is None:
                 self.used.setdefault(reference.__name__, "triton")
                 return triton_namesake(reference)

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 Override = tuple[nn.Module, str, Callable[..., Any]]
+Attend = Callable[..., tuple[Tensor, None]]  # an attention function of transformers' registry
 Entry = tuple[dict[Any, Any], Any, Any]  # a table, a key and its value
 
 _ABSENT = object()

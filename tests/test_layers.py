@@ -1,12 +1,28 @@
 """Imports go one way, all relative, and loading the pack in ComfyUI brings in nothing heavy."""
 
 import ast
+import re
 
 import pytest
 
 from workbench.pack import ROOT
 
 LAYERS = ["nodes", "engine", "patches", "kernels"]
+ENGINE = [
+    "vlm",
+    "tasks",
+    "diagnostics",
+    "runtime",
+    "chat",
+    "loading",
+    "hub",
+    "families",
+    "decoder",
+    "media",
+    "limits",
+    "request",
+    "__init__",
+]
 SOURCES = sorted([*ROOT.glob("*.py"), *(file for layer in LAYERS for file in (ROOT / layer).rglob("*.py"))])
 COMFYUI = {"comfy", "comfy_api", "comfy_execution", "comfy_extras", "comfyui_version", "folder_paths", "server"}
 
@@ -46,10 +62,10 @@ def packages(names):
 
 
 def depth(file):
-    top = file.relative_to(ROOT).parts[0]
-    return {"__init__.py": -1, "cli.py": 0.5, "cli_flags.py": 0.5}.get(
-        top, LAYERS.index(top) if top in LAYERS else len(LAYERS)
-    )
+    top, inner, *_ = *file.relative_to(ROOT).with_suffix("").parts, ""
+    if top not in LAYERS:
+        return {"__init__": -1, "cli": 0.5, "cli_flags": 0.5}.get(top, len(LAYERS)), 0
+    return LAYERS.index(top), ENGINE.index(inner) if top == "engine" else 0
 
 
 def test_imports_go_one_way():
@@ -71,6 +87,26 @@ def test_foreign_imports_stay_where_they_belong(forbidden, within, except_in):
     files = [file for file in SOURCES if name_of(file).startswith(within) and not name_of(file).startswith(except_in)]
     assert files
     assert not {name_of(file): found for file in files if (found := packages(imports(file)[1]) & forbidden)}
+
+
+def test_only_the_families_tell_models_apart():
+    def compared(file):
+        nodes = list(ast.walk(ast.parse(file.read_text(encoding="utf-8"))))
+        printed = {id(node.value) for node in nodes if isinstance(node, ast.FormattedValue)}
+        return any(getattr(node, "attr", "") == "model_type" and id(node) not in printed for node in nodes)
+
+    assert {file.parent.name for file in SOURCES if compared(file)} == {"families"}
+
+
+def test_private_names_of_transformers_stay_in_one_file():
+    documented = ("modeling_outputs", "video_utils", "quantizers", "utils.quantization_config")
+
+    def private(file):
+        inner = [name.split(".")[1:-1] for name in imports(file)[1] if name.startswith("transformers.")]
+        reached = re.findall(r"\b_(?:supports_|can_set_|attn_impl|from_config|apply_gate)", file.read_text("utf-8"))
+        return reached or [path for path in inner if path and ".".join(path) not in documented]
+
+    assert [name_of(file) for file in SOURCES if private(file)] == ["patches.transformers_internals"]
 
 
 def test_what_comfyui_loads_imports_nothing_heavy():

@@ -9,9 +9,10 @@ from PIL.Image import Image
 from torch import Tensor
 
 from ...errors import FoveaError
+from ..families.registry import family_of
 from ..limits import MAX_PROMPT_TOKENS, typed, validate
 from ..loading.weights import tokenizer_of
-from ..media.budget import Budget, Size, budget_for
+from ..media.budget import MEGAPIXEL, Budget, Size
 from ..request import Clip, Request
 from .answer import Answer, Vocabulary
 from .grammar import Grammars, schema_text
@@ -50,14 +51,14 @@ class Prompter:
     def __init__(self, processor: Any, config: Any, generation_config: Any) -> None:
         self._processor = processor
         self._tokenizer = tokenizer = tokenizer_of(processor)
-        self._model_type = config.model_type
+        self._family = family_of(config)
         self._sees = hasattr(processor, "image_processor")
         self._hears = getattr(config, "audio_config", None) is not None and hasattr(processor, "audio_ms_per_token")
         decoder = config.get_text_config(decoder=True)
         self._context = getattr(decoder, "max_position_embeddings", None) or MAX_PROMPT_TOKENS
         tokenizer("")  # drops any padding that was saved with it, which threads must not do at once
-        self._template = Template(processor, tokenizer, config.model_type)
-        self._thinking = Thinking(tokenizer, self._template)
+        self._template = Template(processor, tokenizer, self._family)
+        self._thinking = Thinking(tokenizer, self._template, self._family)
         self._literals = Literals(tokenizer, f"{self._template.source} {tokenizer.bos_token} {tokenizer.eos_token}")
         self.stops = _stop_tokens(tokenizer, generation_config, decoder.vocab_size)
         listed = getattr(generation_config, "suppress_tokens", None) or ()
@@ -138,8 +139,8 @@ class Prompter:
                 raise FoveaError("This model reads only text. Remove the images or video, or load a vision model.")
             if not self._hears and question.audio is not None:
                 raise FoveaError("This model cannot hear. Remove the audio, or load Gemma 4 E2B, E4B or 12B.")
-        if self._model_type == "paligemma" and (not request.images or request.video is not None):
-            raise FoveaError("PaliGemma answers only about images. Give it an image and no video.")
+        if self._family.needs_image and (not request.images or request.video is not None):
+            raise FoveaError("This model answers only about images. Give it an image and no video.")
 
     def _check_room(self, tokens: int) -> None:
         if tokens >= (room := min(self._context, MAX_PROMPT_TOKENS)):
@@ -151,7 +152,9 @@ class Prompter:
     def _budget(self, request: Request) -> Budget:
         if not self._sees:
             return Budget(self._processor, 0)
-        return budget_for(self._processor, self._model_type, request.max_megapixels)
+        kind = self._family.budget
+        fits = not kind.needs or hasattr(self._processor.image_processor, kind.needs)
+        return (kind if fits else Budget)(self._processor, round(request.max_megapixels * MEGAPIXEL))
 
     def _question(self, request: Request, media: Media, hidden: list[str]) -> list[Part]:
         text = typed(request.prompt)

@@ -6,24 +6,22 @@ from typing import Any
 from jinja2 import TemplateError
 
 from ...errors import FoveaError
+from ..families.family import Family
 from .prompt_media import Part, text_part
 
 Message = tuple[str, list[Part]]  # a role, and what it says
 
-_PLACE_IMAGES_THEMSELVES = ("blip-2", "instructblip", "florence2")
-_TUNED_TO_CHAT = ("qwen", "gemma", "idefics3", "smolvlm")
 _PROBE = "Qz7"
 
 
 class Template:
-    def __init__(self, processor: Any, tokenizer: Any, model_type: str) -> None:
+    def __init__(self, processor: Any, tokenizer: Any, family: Family) -> None:
         self._tokenizer = tokenizer
         source = getattr(processor, "chat_template", None) or tokenizer.chat_template
         self.source: str | None = source.get("default") if isinstance(source, dict) else source
         self._takes_parts = processor is not tokenizer
-        places_images = model_type in _PLACE_IMAGES_THEMSELVES
-        self._image_mark = "" if places_images else str(getattr(processor, "image_token", ""))
-        self._lacks_template = self.source is None and model_type.startswith(_TUNED_TO_CHAT)
+        self._image_mark = "" if family.places_images else str(getattr(processor, "image_token", ""))
+        self._lacks_template = self.source is None and family.tuned_to_chat
         self._system_form = self._find_system_form() if self.source else None
 
     def render(self, system: str, messages: Sequence[Message], **switches: bool) -> str:

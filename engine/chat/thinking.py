@@ -1,34 +1,19 @@
 """How a model reasons before it answers: its markup, and the switch."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from ...errors import FoveaError
+from ..families.family import Family
 from .prompt_media import text_part
 from .template import Template
-
-
-@dataclass(frozen=True)
-class Markup:
-    start: str  # one token
-    label: str  # follows the start, and is no part of the reasoning
-    end: str  # one token
-    before_end: str = ""
-    after_end: str = ""
-
-
-_MARKUPS = (
-    Markup("<think>", "", "</think>", before_end="\n", after_end="\n\n"),  # Qwen
-    Markup("<|channel>", "thought\n", "<channel|>"),  # Gemma 4
-)
 
 
 class Thinking:
     """The tokenizer tells the markup. Only the template tells a Thinking release from an Instruct one."""
 
-    def __init__(self, tokenizer: Any, template: Template) -> None:
+    def __init__(self, tokenizer: Any, template: Template, family: Family) -> None:
         added = tokenizer.added_tokens_encoder
-        self.markup = next((markup for markup in _MARKUPS if markup.start in added and markup.end in added), None)
+        self.markup = next((each for each in family.reasoning if each.start in added and each.end in added), None)
         self.start: int | None = None
         self.end: int | None = None
         self.before_end: list[int] = []

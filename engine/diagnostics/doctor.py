@@ -14,7 +14,7 @@ from ...kernels.profiles.gpu import Gpu, describe, triton_problem
 from ...patches.attention.contract import AttentionCall
 from ...patches.attention.priority import EAGER, H72, SDPA, SPLIT_KV
 from ...patches.attention.selector import all_backends
-from ...patches.attention.self_check import attempt, check_backend
+from ...patches.attention.trials import check_backend
 from ..loading.devices import resolve_device
 from .machine import machine_facts
 
@@ -78,5 +78,5 @@ def _operation_checks(device: torch.device, dtype: torch.dtype) -> Iterator[Chec
     problems: dict[str, str | None] = {}
     for module in iter_modules(samples.__path__):
         for reference, arguments in import_module(f"{samples.__name__}.{module.name}").samples(device, dtype):
-            problems[reference.__name__] = problems.get(reference.__name__) or attempt(mismatch, reference, *arguments)
+            problems[reference.__name__] = problems.get(reference.__name__) or mismatch(reference, *arguments)
     yield from problems.items()

@@ -1,7 +1,7 @@
 """The facts about a machine that a bug report needs."""
 
 import platform
-from importlib.metadata import PackageNotFoundError, version
+from importlib.metadata import distributions
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ _PACKAGES = ("transformers", "triton", "triton-windows", "triton-rocm", "pytorch
 def machine_facts(device: torch.device) -> dict[str, Any]:
     gpu = describe(device)
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
-    versions |= {name: found for name in _PACKAGES if (found := _installed(name))}
+    versions |= {name: found.version for name in _PACKAGES for found in [*distributions(name=name)][:1]}
     return {
         "device": str(device),
         "card": {"name": gpu.name, "vendor": gpu.vendor, "arch": gpu.arch, "bf16": gpu.bf16, "fp8": gpu.fp8},
@@ -24,10 +24,3 @@ def machine_facts(device: torch.device) -> dict[str, Any]:
         "triton": triton_problem(device) or "works",
         "available": {choice: reason or "yes" for choice, reason in availability(device).items()},
     }
-
-
-def _installed(package: str) -> str | None:
-    try:
-        return version(package)
-    except PackageNotFoundError:
-        return None

@@ -1,1 +1,1 @@
-"""One file a model family: how to read its layers."""
+"""One file a model family: all that sets it apart."""

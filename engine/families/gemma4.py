@@ -1,16 +1,22 @@
 """Gemma 3's layers, with shared keys and values, per-layer inputs, experts and a scale."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
-from ...kernels.reference.norm import Norm, Style
+import torch
+from PIL.Image import Image
+
+from ...kernels.reference.norm import Norm
+from ...patches.attention.patch import Adapters
+from ...patches.transformers_internals import get_aspect_ratio_preserving_size
+from ...patches.vision.gemma4 import gemma4_forward
 from ..decoder.feed_forward import ExpertsBesideMlp
 from ..decoder.layers import Layer, PerLayerInput
+from ..media.budget import MEGAPIXEL, Budget, Frames, Size, reduced
 from . import gemma3
+from .family import BoxConvention, Family, ReasoningMarkup
 from .reader import Reader
-
-MODEL_TYPES = ("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text")
-NORM_STYLE: Style = "round_last"
 
 
 def read_layer(read: Reader, index: int) -> Layer:
@@ -46,3 +52,63 @@ def _experts(read: Reader, module: Any) -> ExpertsBesideMlp:
         routed_output_norm=read.norm(module.post_feedforward_layernorm_2),
         output_norm=read.norm(module.post_feedforward_layernorm),
     )
+
+
+class SoftTokenBudget(Budget):
+    """Gemma 4 scales every image, up or down, to fill one of five token counts."""
+
+    takes_video = True
+    most_frames = 60
+    needs = "max_soft_tokens"
+    COUNTS = (70, 140, 280, 560, 1120)
+
+    def __init__(self, processor: Any, pixels: int) -> None:
+        super().__init__(processor, pixels)
+        self.patch, self.pooling = processor.image_processor.patch_size, processor.image_processor.pooling_kernel_size
+        self.token_pixels = (self.patch * self.pooling) ** 2
+
+    def seen(self, size: Size, pixels: int) -> Size:
+        patches = self._count(pixels) * self.pooling**2
+        height, width = get_aspect_ratio_preserving_size(size[1], size[0], self.patch, patches, self.pooling)
+        return width, height
+
+    def tokens(self, seen: Size) -> int:
+        return int(math.prod(seen) // self.token_pixels)
+
+    def fitted(self, image: Image, pixels: int) -> Image:
+        return reduced(image, self.seen(image.size, pixels))
+
+    def image_options(self) -> dict[str, Any]:
+        return {"max_soft_tokens": self._count(self.pixels)}
+
+    def video_options(self) -> dict[str, Any]:
+        return {"max_soft_tokens": self._count(self.frame_pixels)}
+
+    def with_videos(self, text: str, clips: list[Frames]) -> tuple[str, list[Frames]]:
+        # The processor cannot stack videos of different lengths. Frame by frame, it writes the very same prompt.
+        token = self.processor.video_token
+        first, *rest = text.split(token)
+        runs = (" ".join([token] * len(times)) + after for (_, times), after in zip(clips, rest, strict=True))
+        singles: list[Frames] = [(pixels[i : i + 1], [time]) for pixels, times in clips for i, time in enumerate(times)]
+        return first + "".join(runs), singles
+
+    def notes(self) -> list[str]:
+        least = self.COUNTS[0] * self.token_pixels
+        if self.pixels >= least:
+            return []
+        return [f"max_megapixels was raised to {least / MEGAPIXEL:.2f}, the least that this model takes."]
+
+    def _count(self, pixels: int) -> int:
+        return max((count for count in self.COUNTS if count * self.token_pixels <= pixels), default=self.COUNTS[0])
+
+
+GEMMA4 = Family(
+    ("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"),
+    read_layer=read_layer,
+    norm_style="round_last",
+    adapters=Adapters(gemma4_forward),
+    budget=SoftTokenBudget,
+    reasoning=(ReasoningMarkup("<|channel>", "thought\n", "<channel|>"),),
+    boxes=BoxConvention(gemma3.DETECT, "box_2d", y_first=True),
+    unsafe_dtypes=(torch.float16,),
+)

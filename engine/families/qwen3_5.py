@@ -1,16 +1,16 @@
 """Hybrid layers: three gated delta-rule layers to each gated attention layer."""
 
+from dataclasses import replace
 from typing import Any
 
-from ...kernels.reference.norm import Norm, Style
+from ...kernels.reference.norm import Norm
 from ..decoder.feed_forward import ExpertsWithSharedMlp, Mlp
 from ..decoder.layers import Layer
 from ..decoder.mixers import DeltaRule
-from .qwen import read_experts
+from ..decoder.sampler import Sampling
+from .llama import read_experts
+from .qwen3 import GUIDE, QWEN3, advice
 from .reader import Reader
-
-MODEL_TYPES = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
-NORM_STYLE: Style = "one_plus"
 
 
 def read_layer(read: Reader, index: int) -> Layer:
@@ -44,3 +44,12 @@ def _feed_forward(read: Reader, block: Any) -> Mlp | ExpertsWithSharedMlp:
     return ExpertsWithSharedMlp(
         read_experts(read, block), read.mlp(block.shared_expert), read.matrix(block.shared_expert_gate)
     )
+
+
+def _advice(own: Sampling, samples: bool, thinks: bool) -> tuple[Sampling, str] | None:
+    unset = GUIDE[thinks], "The model's folder has no sampling settings, so those of Qwen's guide were used"
+    return advice(own, samples, thinks) if samples else unset  # greedy thinking loops
+
+
+_TYPES = "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"
+QWEN3_5 = replace(QWEN3, model_types=_TYPES, read_layer=read_layer, norm_style="one_plus", sampling_advice=_advice)

@@ -6,18 +6,35 @@ import torch
 
 from ...patches.quantised.matrices import UnknownWeights, matrix_of
 from ..decoder.layers import Decoder
-from . import gemma3, gemma4, qwen, qwen3_5
+from .family import Family
+from .gemma3 import GEMMA3
+from .gemma4 import GEMMA4
+from .llama import LLAMA, SMOLVLM
+from .others import other_family
+from .qwen2 import QWEN2, QWEN2_5
+from .qwen3 import QWEN3
+from .qwen3_5 import QWEN3_5
 from .reader import Declined, Reader
 
-FAMILIES = {model_type: family for family in (qwen, qwen3_5, gemma3, gemma4) for model_type in family.MODEL_TYPES}
+FAMILIES = [LLAMA, SMOLVLM, QWEN2, QWEN2_5, QWEN3, QWEN3_5, GEMMA3, GEMMA4]
+
+
+def family_of(config: Any) -> Family:
+    return next((family for family in FAMILIES if config.model_type in family.model_types), None) or other_family(
+        config
+    )
+
+
+def is_text_only(config: Any) -> bool:
+    return config.model_type in family_of(config).text_only
 
 
 def read_decoder(model: Any, dtype: torch.dtype) -> tuple[Decoder, Reader]:
-    family = FAMILIES.get(model.config.model_type)
-    if family is None:
+    family = family_of(model.config)
+    if family.read_layer is None:
         raise Declined(f"it does not know {model.config.model_type} models")
     try:
-        read = Reader(model, family.NORM_STYLE)
+        read = Reader(model, family.norm_style)
         if any(kind in str(read.text.rotary_emb.rope_type) for kind in ("dynamic", "longrope")):
             raise Declined("its RoPE frequencies change with the length")
         decoder = Decoder(

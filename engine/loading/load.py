@@ -1,4 +1,4 @@
-"""A folder in, `Weights` out. Only safetensors are read, and no code is fetched or run."""
+"""A model's files in, `Weights` out. No code is fetched or run."""
 
 from collections.abc import Callable, Hashable
 from pathlib import Path
@@ -6,23 +6,21 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
-import transformers
 
 from ...errors import FoveaError
 from ...kernels.profiles.gpu import describe
-from ...patches.vision.forwards import QWEN_FAMILIES
-from ..hub.model_folders import stamp
-from .checkpoint import lazy_state, weight_files
+from .formats import open_source
 from .precision import Plan, plan
+from .source import ModelSource
 from .streaming import stream_model
-from .weights import Weights, tokenizer_of
+from .weights import Weights
 
 # ComfyUI builds a loader's new output while the old one is alive, so the two must share their weights.
 _loaded: WeakValueDictionary[Hashable, Weights] = WeakValueDictionary()
 
 
 def load_weights(
-    folder: Path,
+    path: Path,
     *,
     name: str,
     precision: str = "auto",
@@ -35,78 +33,33 @@ def load_weights(
 
     `make_room(bytes)` is called before any VRAM is used, and `watch()` before each tensor; it may raise to cancel.
     """
-    identity = (folder.resolve(), stamp(folder), device)
+    source = open_source(path)
+    identity = (path.resolve(), source.stamp(), device)
     if weights := _loaded.get((*identity, precision)):
         return weights
-    chosen = plan(folder, precision, device, capacity)
+    chosen = plan(path, precision, device, capacity)
     resolved = (*identity, chosen.precision, chosen.dtype)
     weights = _loaded.get(resolved)
     if weights is None:
-        weight_files(folder)  # a partial download is refused before anything is evicted for it
-        processor = _load_processor(folder, chosen)
+        processor = source.processor()
         if make_room and device.type != "cpu":
             make_room(chosen.needs)
-        model, notes = _load_model(folder, chosen, device, watch or (lambda: None))
+        model, notes = _load_model(source, chosen, device, watch or (lambda: None))
         weights = Weights(model, processor, name=name, precision=chosen.precision, device=device, notes=notes)
         weights.to_device()
     _loaded[resolved] = _loaded[(*identity, precision)] = weights
     return weights
 
 
-def _load_processor(folder: Path, chosen: Plan) -> Any:
-    loader: Any = transformers.AutoTokenizer if chosen.architecture.text_only else transformers.AutoProcessor
-    try:
-        processor = loader.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
-    except ImportError as error:
-        raise FoveaError(f"This model's processor needs a package that is not installed: {error}") from error
-    except Exception as error:
-        raise FoveaError(
-            f"The tokenizer or processor in {folder} cannot be loaded ({type(error).__name__}: {error}). "
-            "Copy its files from the original model, or download it again."
-        ) from error
-    # Without their files, transformers makes a tokenizer with no vocabulary, or leaves the images' part out.
-    tokenizer = tokenizer_of(processor)
-    if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:
-        raise FoveaError(
-            f"{folder} lacks its tokenizer files. Copy them from the original model, or download it again."
-        )
-    if not (chosen.architecture.text_only or hasattr(processor, "image_processor")):
-        raise FoveaError(
-            f"transformers finds no processor for both images and text in {folder}. If its processor files are "
-            "missing, copy them from the original model. Otherwise this model takes no prompt: choose another."
-        )
-    if stranger := _of_another_model(processor, chosen.architecture.config):
-        raise FoveaError(
-            f"The {stranger} files in {folder} belong to another model. Copy them from the one that it was made from."
-        )
-    return processor
-
-
-def _of_another_model(processor: Any, config: Any) -> str | None:
-    """The Qwen-VL generations' files load for each other, and then fail in the middle of a run."""
-    if config.model_type not in QWEN_FAMILIES:
-        return None
-    if getattr(processor.image_processor, "patch_size", None) != config.vision_config.patch_size:
-        return "processor"
-    return "tokenizer" if processor.image_token_id != config.image_token_id else None
-
-
-def _generation_config(folder: Path, chosen: Plan) -> Any:
-    if not (folder / "generation_config.json").is_file():
-        return transformers.GenerationConfig.from_model_config(chosen.architecture.config)
-    try:
-        return transformers.GenerationConfig.from_pretrained(folder, local_files_only=True)
-    except (OSError, ValueError, TypeError) as error:
-        raise FoveaError(f"generation_config.json in {folder} is not valid ({error}). Download it again.") from error
-
-
 @torch.inference_mode(False)  # so that the weights can be used and moved in any mode
 @torch.no_grad()
-def _load_model(folder: Path, chosen: Plan, device: torch.device, watch: Callable[[], None]) -> tuple[Any, list[str]]:
-    architecture = chosen.architecture
+def _load_model(
+    source: ModelSource, chosen: Plan, device: torch.device, watch: Callable[[], None]
+) -> tuple[Any, list[str]]:
+    architecture, folder = chosen.architecture, source.path
     options = {
         "dtype": chosen.dtype,
-        "generation_config": _generation_config(folder, chosen),
+        "generation_config": source.generation_config(),
         # config.json may name kernels to fetch, and newer transformers fetch some by default.
         "attn_implementation": None,
         "experts_implementation": None,
@@ -121,7 +74,7 @@ def _load_model(folder: Path, chosen: Plan, device: torch.device, watch: Callabl
             if architecture.library_format:
                 model, account = _through_library(folder, chosen, device, options)
             else:
-                with lazy_state(folder, architecture.fp8_block, chosen.dtype, watch) as state:
+                with source.tensors(chosen.dtype, watch) as state:
                     model, account = stream_model(chosen, state, device, options)
     except torch.OutOfMemoryError:
         model = None  # raised below, once the traceback has let go of the half-loaded model

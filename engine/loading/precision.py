@@ -9,10 +9,11 @@ from ...errors import FoveaError
 from ...kernels.formats.packing import packed_bytes
 from ...kernels.profiles.gpu import describe
 from ...patches.quantised.quantise import BITS, PER_LAYER_TABLE, bits_by_weight
-from ..runtime.sizing import cache_bytes_per_token
-from .architecture import Architecture, read_architecture
 from .devices import capacity_of
+from .formats import open_source
 from .precision_names import PRECISIONS
+from .source import Architecture
+from .weights import cache_bytes_per_token
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 # One image of a megapixel and a long answer.
@@ -37,11 +38,11 @@ class Plan:
         return self.nbytes + self.working_bytes
 
 
-def plan(config_folder: Path, precision: str, device: torch.device, capacity: int | None = None) -> Plan:
+def plan(path: Path, precision: str, device: torch.device, capacity: int | None = None) -> Plan:
     """`capacity` is the bytes that the model may have on the device, where the caller knows better than torch."""
     if precision not in PRECISIONS:
         raise FoveaError(f"There is no precision {precision!r}. Choose one of: {', '.join(PRECISIONS)}.")
-    architecture = read_architecture(config_folder)
+    architecture = open_source(path).architecture
     capacity = capacity_of(device) if capacity is None else capacity
     sizes = _Sizes(architecture, device)
     if architecture.library_format:
@@ -85,7 +86,13 @@ class _Sizes:
                 f"transformers cannot build this model ({type(error).__name__}: {error}). "
                 "Update transformers, or choose another model."
             ) from error
-        self.half = "bf16" if describe(device).bf16 else "fp32" if _overflows_fp16(architecture) else "fp16"
+        self.half = (
+            "bf16"
+            if describe(device).bf16
+            else "fp32"
+            if torch.float16 in architecture.family.unsafe_dtypes
+            else "fp16"
+        )
 
     def options(self, precision: str) -> list[Plan]:
         """The plan with every weight on the device, then any that leaves embedding tables on the host."""
@@ -114,13 +121,11 @@ class _Sizes:
         return sizes | {name: packed_bytes(weights[name].shape, bits[name]) for name in bits.keys() & weights}
 
 
-def _overflows_fp16(architecture: Architecture) -> bool:
-    return architecture.config.get_text_config().model_type.startswith(("gemma3", "gemma4"))
-
-
 def _refuse_unsafe(precision: str, architecture: Architecture, device: torch.device) -> None:
-    if precision == "fp16" and _overflows_fp16(architecture):
-        raise FoveaError("Gemma's activations overflow in fp16, which ruins its answers. Set precision to auto.")
+    if _DTYPES.get(precision) in architecture.family.unsafe_dtypes:
+        raise FoveaError(
+            f"This model's activations overflow in {precision}, which ruins its answers. Set precision to auto."
+        )
     if precision == "bf16" and not describe(device).bf16:
         raise FoveaError(f"{describe(device).name} has no bf16 arithmetic. Set precision to auto.")
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -16,8 +15,9 @@ from ...errors import FoveaError
 from ...kernels.dispatch import Kernels
 from ...patches.quantised.quantise import BITS, bits_by_weight, install, quantise
 from ...patches.quantised.weights import HostTable, QuantisedWeight
-from .checkpoint import Stored
+from ...patches.transformers_internals import ConversionOps
 from .precision import Plan
+from .source import Stored
 
 
 class _Stopped(BaseException):

@@ -11,11 +11,17 @@ import torch
 from ...errors import FoveaError
 from ...kernels.dispatch import Kernels
 from ...patches.quantised.weights import QuantisedWeight
+from ..families.registry import family_of
 
 
 def tokenizer_of(processor: Any) -> Any:
     """A text-only model's processor is its tokenizer."""
     return getattr(processor, "tokenizer", processor)
+
+
+def cache_bytes_per_token(model: Any, dtype: torch.dtype) -> int:
+    layers = (module for name, module in model.get_decoder().named_modules() if name.endswith("k_proj"))
+    return 2 * dtype.itemsize * sum(getattr(layer, "out_features", 0) for layer in layers)
 
 
 class Weights:
@@ -31,7 +37,12 @@ class Weights:
         self.device = torch.empty(0, device=device).device  # with its index, so that it equals a tensor's
         self.notes = tuple(notes)
         self.dtype: torch.dtype = model.get_input_embeddings().weight.dtype
-        self.nbytes = sum(tensor.nbytes for tensor in self._tensors())
+        self.nbytes = sum(tensor.nbytes for tensor in chain(model.parameters(), model.buffers()))
+        self.family = family_of(model.config)
+        self.cache_bytes_per_token = cache_bytes_per_token(model, self.dtype)
+        # With the image's features, and the widest activations of a layer or of the vision encoder.
+        width = model.config.get_text_config().hidden_size
+        self.prefill_bytes_per_token = self.cache_bytes_per_token + 40 * self.dtype.itemsize * width
         # Whatever depends on the weights' addresses: graphs, caches and views.
         self.resident: dict[Hashable, Any] = {}
         self.turn = threading.RLock()  # a run patches the model, so threads take turns with it
@@ -69,6 +80,3 @@ class Weights:
         with torch.inference_mode(next(self.model.parameters()).is_inference()):
             torch.nn.Module.to(self.model, target)  # transformers' own `to` refuses some quantised models
         self._place = target
-
-    def _tensors(self) -> Iterable[torch.Tensor]:
-        return chain(self.model.parameters(), self.model.buffers())

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from time import perf_counter
 from weakref import WeakKeyDictionary
 
@@ -33,10 +33,7 @@ class ActiveRequest:
 
     job: Job
     answer: Answer
-    prompt_tokens: int
-    max_tokens: int
-    frames: int
-    seen_sizes: tuple[tuple[int, int], ...]
+    prompt: Prompt  # without its inputs
     first_token_at: float = 0.0
 
     def push(self, token: int) -> None:
@@ -102,7 +99,7 @@ class Context:
     def begin(self, job: Job, prompt: Prompt) -> ActiveRequest:
         self.journal.note(*prompt.notes)
         answer = self.prompter.answer(prompt)
-        return ActiveRequest(job, answer, prompt.tokens, prompt.max_tokens, prompt.frames, prompt.seen_sizes)
+        return ActiveRequest(job, answer, replace(prompt, inputs={}))
 
     def finish(self, work: ActiveRequest) -> Outcome:
         answer = work.answer
@@ -113,12 +110,12 @@ class Context:
             text=answer.text,
             reasoning=answer.reasoning,
             finish_reason=answer.finish_reason,
-            prompt_tokens=work.prompt_tokens,
-            frames=work.frames,
+            prompt_tokens=work.prompt.tokens,
+            frames=work.prompt.frames,
             tokens=len(answer.tokens),
             first_token_seconds=work.first_token_at - work.job.started,
             decode_seconds=perf_counter() - work.first_token_at,
-            seen_sizes=work.seen_sizes,
+            seen_sizes=work.prompt.seen_sizes,
         )
 
     def not_finite(self, what: str) -> FoveaError:

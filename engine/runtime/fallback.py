@@ -6,6 +6,7 @@ global generator is left alone.
 
 from collections.abc import Iterator
 from time import perf_counter
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,11 +15,14 @@ from transformers import GenerationConfig
 from ...errors import FoveaError
 from ..chat.prompt import Prompt
 from ..decoder.sampler import Sampler
-from ..families.registry import FAMILIES
 from ..loading.weights import Weights
 from .context import ActiveRequest, Context, Outcome
 from .features import ENCODER_METHODS
 from .request_queue import Job, RequestQueue
+
+# Whatever is left out here would be filled in from the model's own config, and applied a second time.
+_NEUTRAL: dict[str, Any] = {"do_sample": False, "num_beams": 1, "temperature": 1.0, "top_k": 50, "top_p": 1.0}
+_NEUTRAL |= {"repetition_penalty": 1.0, "cache_implementation": "dynamic", "disable_compile": True}
 
 
 def answer_each(context: Context, queue: RequestQueue) -> Iterator[Outcome]:
@@ -36,24 +40,13 @@ def _answer(context: Context, job: Job, prompt: Prompt) -> Outcome:
     weights = context.weights
     context.watch(job.index, None)
     # Only the known families' vision encoders can be run apart from their forward.
-    features = context.see([prompt])[0] if weights.model.config.model_type in FAMILIES else {}
+    features = context.see([prompt])[0] if weights.family.read_layer else {}
     if isinstance(features, FoveaError):
         return job.index, features
     inputs = on_device(prompt, weights)
     work = context.begin(job, prompt)
     chooser = _Chooser(context, work, prompt)
-    # Whatever is left out here would be filled in from the model's own config, and applied a second time.
-    config = GenerationConfig(
-        max_new_tokens=prompt.max_tokens,
-        do_sample=False,
-        num_beams=1,
-        temperature=1.0,
-        top_k=50,
-        top_p=1.0,
-        repetition_penalty=1.0,
-        cache_implementation="dynamic",
-        disable_compile=True,
-    )
+    config = GenerationConfig(max_new_tokens=prompt.max_tokens, **_NEUTRAL)
     started = perf_counter()
     with context.patched([features]):
         weights.model.generate(

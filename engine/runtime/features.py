@@ -79,9 +79,9 @@ def _mapped(value: Any, change: Callable[[Tensor], Any]) -> Any:
 
 
 def _tensors(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    return [tensor for item in (value.values() if isinstance(value, dict) else value) for tensor in _tensors(item)]
+    found: list[Tensor] = []
+    _mapped(value, found.append)
+    return found
 
 
 class FeatureCache:

@@ -34,18 +34,8 @@ def computing_with(weights: Weights) -> Iterator[None]:
 class Generation:
     """Yields each request's index with its reply, or with its error, as soon as it ends. Iterate once."""
 
-    def __init__(
-        self,
-        context: Context,
-        requests: Iterable[Request],
-        *,
-        count: int,
-        batch_size: int,
-        fast: bool,
-        requested: dict[str, str],
-    ) -> None:
-        self._context, self._requested = context, requested
-        self.journal = context.journal
+    def __init__(self, context: Context, requests: Iterable[Request], count: int, batch_size: int, fast: bool) -> None:
+        self._context, self.journal = context, context.journal
         self._ran: dict[str, Any] = {"decoder": "stock", "graph": False, "batch_size": 1}
         self._outcomes = self._answer(requests, count, batch_size, fast)
 
@@ -87,7 +77,7 @@ class Generation:
             "device": describe(weights.device).name,
             "precision": weights.precision,
             **self._ran,
-            "attention": self._requested | calls,
+            "attention": context.patch.requested | calls,
             "kernels": dict(weights.kernels.used),
             "reused_features": context.reused_features,
             "notes": list(journal.notes),
@@ -117,17 +107,17 @@ class Generation:
             if not ahead:
                 return
             del ahead
-            path = self._fast_path() if fast else None
-            if path is None:
+            runner = self._runner() if fast else None
+            if runner is None:
                 yield from answer_each(context, queue)
                 return
-            batch = stack.enter_context(closing(Scheduler(context, path, queue, count, batch_size)))
-            for outcome in batch:
-                rows = max(batch.rows, self._ran["batch_size"])
-                self._ran = {"decoder": "fast", "graph": path.graphed, "batch_size": rows}
+            scheduler = stack.enter_context(closing(Scheduler(context, runner, queue, count, batch_size)))
+            for outcome in scheduler:
+                rows = max(scheduler.rows, self._ran["batch_size"])
+                self._ran = {"decoder": "fast", "graph": runner.graphed, "batch_size": rows}
                 yield outcome
 
-    def _fast_path(self) -> Runner | None:
+    def _runner(self) -> Runner | None:
         try:
             with self._context.timed("setup"):
                 return Runner(self._context)

@@ -44,7 +44,7 @@ def errors(weights: Weights, decoder: Decoder, attend: Mapping[HeadShape, Operat
     """The error of each layer, then of the head."""
     model, device = weights.model, weights.device
     ids = torch.tensor([tokenizer_of(weights.processor).encode(_TEXT, add_special_tokens=False)[:_TOKENS]])
-    with AttentionPatch(model, weights.kernels, "eager", "same", False).applied(Journal()):
+    with AttentionPatch(model, weights.kernels, "eager", "same", False, weights.family.adapters).applied(Journal()):
         (start,) = prefill(model, [{"input_ids": ids[:, :-_STEPS]}], device)
         streams, logits = reference_streams(model, ids.to(device))
 

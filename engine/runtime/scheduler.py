@@ -1,4 +1,4 @@
-"""The batch loop: prefill prompts into free rows, advance all rows together, and hand answers over as they end."""
+"""Who runs next: prefill prompts into free rows, advance all rows together, and hand answers over as they end."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -17,13 +17,13 @@ from .runner import Runner
 
 
 class Scheduler:
-    def __init__(self, context: Context, fast: Runner, queue: RequestQueue, count: int, batch_size: int) -> None:
-        self._context, self._fast, self._queue, self._count, self._asked = context, fast, queue, count, batch_size
+    def __init__(self, context: Context, runner: Runner, queue: RequestQueue, count: int, batch_size: int) -> None:
+        self._context, self._runner, self._queue, self._count, self._asked = context, runner, queue, count, batch_size
         self._most_rows = min(count, batch_size or count)
         self._most_tokens = sizing.PREFILL_TOKENS
         self._rig: tuple[DecodeState, Sampler] | None = None
         self._active: dict[int, ActiveRequest] = {}
-        self._taken: dict[int, Job] = {}  # out of the feed and not yet answered
+        self._taken: dict[int, Job] = {}  # out of the queue and not yet answered
         self._done: deque[Outcome] = deque()
         self._capacity = self._at_once = 0
         self.rows = 0
@@ -43,7 +43,7 @@ class Scheduler:
             while self._done:
                 yield self._done.popleft()
         if self._rig:
-            self._fast.give_back(*self._rig)
+            self._runner.give_back(*self._rig)
 
     def close(self) -> None:
         self._rig = None
@@ -107,15 +107,16 @@ class Scheduler:
         """Growing means waiting for every row to end, so a state that has been outgrown gets room to spare."""
         weights, self._rig = self._context.weights, None
         self._capacity = sizing.capacity_for(needed * 5 // 4 if self._capacity else needed)
-        token_bytes = sizing.prefill_bytes_per_token(weights.model, weights.dtype)
-        row_bytes = self._fast.decoder.row_bytes(self._capacity) + 8 * self._fast.decoder.head.rows
+        row_bytes = self._runner.decoder.row_bytes(self._capacity) + 8 * self._runner.decoder.head.rows
         wanted = max(1, min(self._most_rows, remaining))
-        self.rows, at_once = sizing.plan_batch(weights.device, wanted, row_bytes, token_bytes, tokens)
+        self.rows, at_once = sizing.plan_batch(
+            weights.device, wanted, row_bytes, weights.prefill_bytes_per_token, tokens
+        )
         self._at_once = min(at_once, self._most_tokens)
         if self._asked and self.rows < wanted:
             self._context.journal.note(f"batch_size {self._asked} is more than fits here, so {self.rows} ran at once.")
         with self._context.timed("setup"):
-            self._rig = self._fast.take(self.rows, self._capacity)
+            self._rig = self._runner.take(self.rows, self._capacity)
 
     def _step(self) -> None:
         assert self._rig is not None
@@ -123,18 +124,11 @@ class Scheduler:
         with context.timed("decode", wait_for_gpu=False):
             rows = {row: (len(work.answer.tokens), work.answer.allowed()) for row, work in self._active.items()}
             tokens = sampler.draw(state.logits[: state.bucket(max(rows) + 1)], rows)
-            going_on = any(len(work.answer.tokens) + 1 < work.max_tokens for work in self._active.values())
             # A GPU starts on the next token before the host has seen this one, and so never waits for Python.
-            early = bool(state.graphs)
-            if going_on and early:
-                self._advance(state, tokens)
+            if any(len(work.answer.tokens) + 1 < work.prompt.max_tokens for work in self._active.values()):
+                state.advance(tokens)
+                self._runner.count_step()
             self._hand_out(sampler.fetch())
-            if self._active and not early:
-                self._advance(state, tokens)
-
-    def _advance(self, state: DecodeState, tokens: torch.Tensor) -> None:
-        state.advance(tokens)
-        self._fast.count_step()
 
     def _hand_out(self, drawn: list[int | None]) -> None:
         assert self._rig is not None

@@ -1,7 +1,5 @@
 """How many rows fit beside the weights."""
 
-from typing import Any
-
 import torch
 
 MOST_ROWS = 64
@@ -12,16 +10,6 @@ _BLOCK = 256
 
 def capacity_for(tokens: int) -> int:
     return -(-tokens // _BLOCK) * _BLOCK
-
-
-def cache_bytes_per_token(model: Any, dtype: torch.dtype) -> int:
-    layers = (module for name, module in model.get_decoder().named_modules() if name.endswith("k_proj"))
-    return 2 * dtype.itemsize * sum(getattr(layer, "out_features", 0) for layer in layers)
-
-
-def prefill_bytes_per_token(model: Any, dtype: torch.dtype) -> int:
-    """transformers' cache, the image's features, and the widest activations of a layer or of the vision encoder."""
-    return cache_bytes_per_token(model, dtype) + 40 * dtype.itemsize * model.config.get_text_config().hidden_size
 
 
 def free_bytes(device: torch.device) -> int:

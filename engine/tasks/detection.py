@@ -6,10 +6,11 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from ...errors import FoveaError
+from ..families.family import BoxConvention
+from ..families.registry import is_text_only
 from ..request import Reply, Request
 
 if TYPE_CHECKING:
@@ -21,8 +22,6 @@ if TYPE_CHECKING:
 _GRID = 1000
 _LONGEST_SIDE = 99_999
 _LONGEST_LABEL = 80
-_QWEN_PROMPT = 'Locate every {target} in the image. Output the bbox coordinates in JSON, as "bbox_2d" and "label".'
-_GEMMA_PROMPT = 'Detect every {target} in the image. Output only JSON, with "box_2d" and "label".'
 
 
 class Box(TypedDict):
@@ -31,39 +30,6 @@ class Box(TypedDict):
     width: int
     height: int
     label: str
-
-
-@dataclass(frozen=True)
-class Convention:
-    prompt: str
-    key: str
-    y_first: bool = False
-    seen_pixels: bool = False  # counts in pixels of the resized image, not on a grid of 1000
-    caveat: str = ""
-
-
-_QWEN = Convention(_QWEN_PROMPT, "bbox_2d")
-_GEMMA = Convention(_GEMMA_PROMPT, "box_2d", y_first=True)
-CONVENTIONS = {
-    "qwen2_vl": Convention(
-        _QWEN_PROMPT + " A box is [x1, y1, x2, y2], from 0 to 1000.",
-        "bbox_2d",
-        caveat="Qwen2-VL learned boxes in a markup of its own, not in JSON: check them, or use Qwen3-VL.",
-    ),
-    "qwen2_5_vl": Convention(_QWEN_PROMPT, "bbox_2d", seen_pixels=True),
-    "qwen3_vl": _QWEN,
-    "qwen3_vl_moe": _QWEN,
-    "qwen3_5": _QWEN,
-    "qwen3_5_moe": _QWEN,
-    "gemma3": Convention(
-        _GEMMA_PROMPT + " A box is [y1, x1, y2, x2], from 0 to 1000.",
-        "box_2d",
-        y_first=True,
-        caveat="Google shows boxes only with Gemma 4: check those of Gemma 3, or use Gemma 4.",
-    ),
-    "gemma4": _GEMMA,
-    "gemma4_unified": _GEMMA,
-}
 
 
 def detect(
@@ -76,7 +42,7 @@ def detect(
     watch: Watch | None = None,
 ) -> tuple[list[list[Box]], dict[str, Any]]:
     """The boxes of each image, and the report."""
-    convention = CONVENTIONS.get(vlm.weights.model.config.model_type)
+    convention = None if is_text_only(vlm.weights.model.config) else vlm.weights.family.boxes
     if convention is None:
         raise FoveaError(
             f"Fovea knows no box convention for {vlm.weights.name}, so its numbers could mean anything. "
@@ -111,7 +77,7 @@ def detect(
     return found, report | {"notes": notes}
 
 
-def read_boxes(reply: Reply, convention: Convention, size: tuple[int, int]) -> list[Box]:
+def read_boxes(reply: Reply, convention: BoxConvention, size: tuple[int, int]) -> list[Box]:
     """Each box once, clipped to an image of this size."""
     extent = reply.seen_sizes[0] if convention.seen_pixels else (_GRID, _GRID)
     boxes: list[Box] = []
@@ -126,7 +92,7 @@ def read_boxes(reply: Reply, convention: Convention, size: tuple[int, int]) -> l
     return boxes
 
 
-def _schema(convention: Convention) -> dict[str, Any]:
+def _schema(convention: BoxConvention) -> dict[str, Any]:
     number = {"type": "integer", "minimum": 0, "maximum": _LONGEST_SIDE if convention.seen_pixels else _GRID}
     properties = {
         convention.key: {"type": "array", "items": number, "minItems": 4, "maxItems": 4},

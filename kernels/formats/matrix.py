@@ -4,15 +4,18 @@ dense   values (..., rows, columns) in the activations' type
 int8    values (..., rows, columns) int8, scales (..., rows) float32; weight = value * scale
 int4    values (..., rows, groups * 32) uint8, scales (..., rows, groups, 2) bfloat16 holding step and centre;
         weight = (code - 8) * step + centre. Byte j of a group holds column j in its low half and j + 32 in its high.
+int4_tiled  int4 with the groups of every eight rows interleaved, as torch's own kernel reads them
 """
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal
 
 import torch
 from torch import Tensor
 
+Format = Literal["dense", "int8", "int4", "int4_tiled"]
 GROUP = 64
 TILE_ROWS = 8
 
@@ -23,7 +26,7 @@ class Matrix:
     columns: int
     scales: Tensor | None = None
     bias: Tensor | None = None
-    tiled: bool = False  # int4 with the groups of every eight rows interleaved, as torch's own kernel reads them
+    format: Format = "dense"
 
     @property
     def rows(self) -> int:
@@ -32,7 +35,7 @@ class Matrix:
     @property
     def bits(self) -> int | None:
         """The width of a quantised weight, and None for a dense one."""
-        return {torch.int8: 8, torch.uint8: 4}.get(self.values.dtype)
+        return {"int8": 8, "int4": 4, "int4_tiled": 4}.get(self.format)
 
     @property
     def nbytes(self) -> int:
@@ -40,7 +43,7 @@ class Matrix:
 
     @cached_property
     def variant(self) -> Hashable:
-        return self.values.dtype, self.values.shape, self.columns, self.bias is None, self.tiled
+        return self.values.dtype, self.values.shape, self.columns, self.bias is None, self.format
 
     def __getitem__(self, index: slice | Tensor) -> "Matrix":
         """Some rows of a matrix, or some experts of a stack."""
@@ -58,11 +61,12 @@ class Matrix:
         if self.scales is None:
             return self.values.to(dtype)
         device, shape = self.values.device, self.values.shape[:-1]
-        if self.bits == 8:
+        if self.format == "int8":
             out = torch.empty(self.values.shape, dtype=dtype, device=device)
             return torch.mul(self.values, self.scales[..., None], out=out)
         groups = self.scales.shape[-2]
-        pairs = self.values.view(-1, groups, TILE_ROWS, GROUP // 2).transpose(1, 2) if self.tiled else self.values
+        tiled = self.format == "int4_tiled"
+        pairs = self.values.view(-1, groups, TILE_ROWS, GROUP // 2).transpose(1, 2) if tiled else self.values
         pairs = pairs.reshape(*shape, groups, GROUP // 2)
         step, centre = self.scales.float().split(1, dim=-1)
         out = torch.empty(*shape, groups, GROUP, dtype=dtype, device=device)

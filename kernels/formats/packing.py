@@ -33,7 +33,9 @@ def pack(weight: Tensor, bits: int, device: torch.device) -> Matrix:
     for start in range(0, len(rows), step):
         slab = slice(start, start + step)
         values[slab], scales[slab] = rounded(rows[slab].to(device).float())
-    return Matrix(values.unflatten(0, shape), columns, scales.unflatten(0, shape))
+    return Matrix(
+        values.unflatten(0, shape), columns, scales.unflatten(0, shape), format="int8" if bits == 8 else "int4"
+    )
 
 
 def _to_int8(rows: Tensor) -> tuple[Tensor, Tensor]:

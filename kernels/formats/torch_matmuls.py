@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..profiles.gpu import describe
+from ..samples import makers
+from ..self_check import self_check
 from .matrix import GROUP, TILE_ROWS, Matrix
 from .packing import pack
 
@@ -22,7 +24,9 @@ def tile(matrix: Matrix) -> Matrix:
     """The same int4 weights in the order of torch's kernel."""
     assert matrix.scales is not None
     values = matrix.values.view(-1, TILE_ROWS, matrix.scales.shape[1], GROUP // 2).transpose(1, 2)
-    return replace(matrix, values=values.reshape(matrix.rows, -1), scales=group_major(matrix.scales), tiled=True)
+    return replace(
+        matrix, values=values.reshape(matrix.rows, -1), scales=group_major(matrix.scales), format="int4_tiled"
+    )
 
 
 def group_major(scales: Tensor) -> Tensor:
@@ -33,7 +37,7 @@ def takes(x: Tensor, matrix: Matrix) -> bool:
     if matrix.bits == 8:
         aligned = matrix.rows % 16 == 0 and matrix.columns % 16 == 0
         return aligned and len(x) <= _MOST_TOKENS[8] and works(x.device, 8)
-    return matrix.tiled and len(x) <= _MOST_TOKENS[4]
+    return matrix.format == "int4_tiled" and len(x) <= _MOST_TOKENS[4]
 
 
 def product(x: Tensor, matrix: Matrix) -> Tensor:
@@ -72,13 +76,7 @@ def works(device: torch.device, bits: int) -> bool:
     """The kernels and their layouts are private to torch, so they are tried before any weight relies on them."""
     if describe(device).sm < 80:
         return False
-    generator = torch.Generator().manual_seed(0)
-    matrix = pack(torch.randn(32, 3 * GROUP, generator=generator), bits, device)
-    x = torch.randn(2, matrix.columns, generator=generator).to(device, torch.bfloat16)
-    expected = x.float() @ matrix.dense(torch.float32).T
-    try:
-        return bool((product(x, tile(matrix) if bits == 4 else matrix) - expected).norm() < 0.02 * expected.norm())
-    except torch.OutOfMemoryError:
-        raise
-    except (AttributeError, RuntimeError):
-        return False
+    random, _ = makers(device, torch.bfloat16)
+    matrix, x = pack(random(32, 3 * GROUP), bits, device), random(2, 3 * GROUP)
+    stored, dense = tile(matrix) if bits == 4 else matrix, matrix.dense(torch.float32)
+    return not self_check(lambda x: product(x, stored), lambda x: x.float() @ dense.T, x, tolerance=0.02)

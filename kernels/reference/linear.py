@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..formats import torch_matmuls
-from ..formats.matrix import Matrix
+from ..formats.matrix import Format, Matrix
 from .activation import Activation, gated
 
 
@@ -35,7 +35,7 @@ def gated_linear(x: Tensor, matrix: Matrix, activation: Activation, scratch: Ten
     gated(gate, up, activation, out)
 
 
-def unpack(out: Tensor, values: Tensor, scales: Tensor) -> None:
+def unpack(out: Tensor, values: Tensor, scales: Tensor, format: Format) -> None:
     """Write the dense form of a quantised (rows, columns) matrix, for products with many tokens."""
-    for rows, slab in Matrix(values, out.shape[1], scales).slabs(slab_weights(out.device)):
+    for rows, slab in Matrix(values, out.shape[1], scales, format=format).slabs(slab_weights(out.device)):
         out[rows] = slab.dense(out.dtype)

@@ -1,24 +1,14 @@
 """Inputs for one-token attention and for RoPE."""
 
-from collections.abc import Iterator
-from typing import Any
-
 import torch
-from torch import Tensor
 
-from ..dispatch import Operation
 from ..reference.decode_attention import decode_attention, scratch_for
 from ..reference.rope import qk_rope
+from . import Samples, makers
 
 
-def samples(device: torch.device, dtype: torch.dtype) -> Iterator[tuple[Operation, tuple[Any, ...]]]:
-    generator = torch.Generator().manual_seed(0)
-
-    def random(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator).to(device, dtype)
-
-    def blank(*shape: int) -> Tensor:
-        return torch.full(shape, torch.nan, device=device, dtype=dtype)
+def samples(device: torch.device, dtype: torch.dtype) -> Samples:
+    random, blank = makers(device, dtype)
 
     lengths = torch.tensor([67, 200], dtype=torch.int32, device=device)
     for heads, dim, sinks in ((4, 128, None), (3, 512, random(3))):

@@ -1,27 +1,18 @@
 """Inputs for the linear layers and the experts, in each format."""
 
-from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import torch
-from torch import Tensor
 
-from ..dispatch import Operation
 from ..formats.matrix import Matrix
 from ..formats.packing import pack
 from ..reference.experts import experts, route, scratch_for
 from ..reference.linear import gated_linear, linear, unpack
+from . import Samples, makers
 
 
-def samples(device: torch.device, dtype: torch.dtype) -> Iterator[tuple[Operation, tuple[Any, ...]]]:
-    generator = torch.Generator().manual_seed(0)
-
-    def random(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator).to(device, dtype)
-
-    def blank(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
-        return torch.full(shape, torch.nan, device=device, dtype=dtype)
+def samples(device: torch.device, dtype: torch.dtype) -> Samples:
+    random, blank = makers(device, dtype)
 
     def matrix(bits: int | None, *shape: int) -> Matrix:
         weight = random(*shape) * shape[-1] ** -0.5
@@ -34,7 +25,7 @@ def samples(device: torch.device, dtype: torch.dtype) -> Iterator[tuple[Operatio
         yield gated_linear, (random(1, 272), biased, "gelu_tanh", blank(1, 22), blank(1, 11))
         if biased.scales is not None:
             yield linear, (random(3, 272), biased, blank(3, 22))
-            yield unpack, (blank(22, 272), biased.values, biased.scales)
+            yield unpack, (blank(22, 272), biased.values, biased.scales, biased.format)
 
     for bits, picks in ((None, [[2, 0]]), (4, [[2, 0], [0, 3], [3, 2]])):
         gate_up, down = matrix(bits, 4, 32, 32), matrix(bits, 4, 32, 16)
@@ -44,4 +35,4 @@ def samples(device: torch.device, dtype: torch.dtype) -> Iterator[tuple[Operatio
 
     tied = random(3, 24).round()
     chosen = torch.full((3, 4), -1, dtype=torch.int32, device=device)
-    yield route, (tied, random(24), chosen, blank(3, 4, dtype=torch.float32))
+    yield route, (tied, random(24), chosen, blank(3, 4).float())

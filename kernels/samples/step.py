@@ -1,27 +1,17 @@
 """Inputs for the small kernels of the one-token step."""
 
-from collections.abc import Iterator
-from typing import Any
-
 import torch
-from torch import Tensor
 
-from ..dispatch import Operation
 from ..reference.activation import gated
 from ..reference.delta import conv_step, delta_step
 from ..reference.norm import Norm, add_norm, rms_norm
 from ..reference.rope_cache import rope_cache
 from ..reference.sample import MOST_CANDIDATES, sample, scratch_for
+from . import Samples, makers
 
 
-def samples(device: torch.device, dtype: torch.dtype) -> Iterator[tuple[Operation, tuple[Any, ...]]]:
-    generator = torch.Generator().manual_seed(0)
-
-    def random(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator).to(device, dtype)
-
-    def blank(*shape: int) -> Tensor:
-        return torch.full(shape, torch.nan, device=device, dtype=dtype)
+def samples(device: torch.device, dtype: torch.dtype) -> Samples:
+    random, blank = makers(device, dtype)
 
     yield rms_norm, (random(11, 72), Norm(random(72), 1e-6, "round_first"), blank(11, 72))
     sandwich = Norm(random(1152), 1e-6, "one_plus"), random(1), Norm(random(1152), 1e-5, "round_last")
@@ -51,6 +41,6 @@ def samples(device: torch.device, dtype: torch.dtype) -> Iterator[tuple[Operatio
     settings = torch.tensor(
         [[1, 1, 1, 0, 1.5, 0.5, 0, 0], [0.7, 12, 0.8, 0, 1, 0.93, 1, 0], [2, 9, 1, 0.6, 1.2, 0.71, 0, 0]], device=device
     )
-    allowed = torch.randint(-(2**31), 2**31, (3, 35), generator=generator, dtype=torch.int32).to(device)
+    allowed = random(3, 35 * 4 // dtype.itemsize).view(torch.int32)  # any bits will do
     seen, picked = (random(3, 1100) > 0).to(torch.uint8), torch.full((3, 2), -1, device=device)
     yield sample, (random(3, 1100), settings, allowed, seen, MOST_CANDIDATES, scratch_for(3, 1100, device), picked)

@@ -94,21 +94,9 @@ def launch(
 @cache
 def _shape(kv_heads: int, group: int, dim: int, int8: bool, tile: Tile, profile: Profile, early: bool) -> Shape:
     (main, tail), (_, key_tail) = split_head(dim, False), split_head(dim, int8)
-    return Shape(
-        kv_heads=kv_heads,
-        group=group,
-        dim=dim,
-        main=main,
-        tail=tail,
-        key_dim=main + key_tail if int8 else dim,
-        key_tail=key_tail,
-        value_width=main // tile.value_parts,
-        rows=tile.rows,
-        keys=tile.keys,
-        descriptors=profile.descriptors,
-        ahead=tail > 0 and not int8 and profile == Profile("sm_90", descriptors=True),
-        early=early,
-    )
+    ahead = tail > 0 and not int8 and profile == Profile("sm_90", descriptors=True)
+    widths = dim, main, tail, main + key_tail if int8 else dim, key_tail, main // tile.value_parts
+    return Shape(kv_heads, group, *widths, tile.rows, tile.keys, profile.descriptors, ahead, early)
 
 
 @cache

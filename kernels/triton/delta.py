@@ -107,20 +107,6 @@ def delta_step(
 ) -> None:
     rows, heads, key_dim, value_dim = recurrent.shape
     key_heads = (qkv.shape[1] - heads * value_dim) // (2 * key_dim)
-    _delta_step[(rows, heads)](
-        qkv,
-        gate,
-        rates,
-        decay_log,
-        decay_bias,
-        recurrent,
-        out,
-        gate.stride(0),
-        *unpack(norm),
-        key_heads,
-        heads,
-        key_dim,
-        value_dim,
-        key_dim**-0.5,
-        num_warps=8,
-    )
+    pointers = qkv, gate, rates, decay_log, decay_bias, recurrent, out
+    sizes = key_heads, heads, key_dim, value_dim, key_dim**-0.5
+    _delta_step[(rows, heads)](*pointers, gate.stride(0), *unpack(norm), *sizes, num_warps=8)

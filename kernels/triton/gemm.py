@@ -32,12 +32,13 @@ def _product(
     values: tl.tensor,
     scales: tl.tensor,
     row: tl.tensor,
+    FORMAT: tl.constexpr,
     COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
     """(rows, tokens), where `x` points at each token's first column."""
     total = tl.zeros((row.shape[0], x.shape[0]), tl.float32)
-    if values.dtype.element_ty == tl.uint8:
+    if FORMAT == "int4":
         GROUPS: tl.constexpr = (COLUMNS + 63) // 64
         row_scales = scales.to(tl.pointer_type(tl.int32)) + row[:, None] * GROUPS
         for first in range(0, GROUPS, BLOCK // 32):
@@ -56,10 +57,10 @@ def _product(
         for start in range(0, COLUMNS, BLOCK):
             column = start + tl.arange(0, BLOCK)
             weights = tl.load(values + row[:, None] * COLUMNS + column, mask=column[None, :] < COLUMNS, other=0)
-            if values.dtype.element_ty == tl.int8:
+            if FORMAT == "int8":
                 weights = small_float(weights)
             total = _multiply(weights, x, column, live, total, COLUMNS)
-        if values.dtype.element_ty == tl.int8:
+        if FORMAT == "int8":
             total *= tl.load(scales + row)[:, None]
     return total
 
@@ -75,6 +76,7 @@ def _gemm(
     tokens: tl.tensor,
     rows: tl.tensor,
     pairs_per_x: tl.tensor,
+    FORMAT: tl.constexpr,
     COLUMNS: tl.constexpr,
     TOP_K: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -98,7 +100,7 @@ def _gemm(
         live = target >= 0
         source = target // pairs_per_x
         row += expert * rows
-    total = _product(x + source.to(tl.int64) * COLUMNS, live, values, scales, row, COLUMNS, BLOCK)
+    total = _product(x + source.to(tl.int64) * COLUMNS, live, values, scales, row, FORMAT, COLUMNS, BLOCK)
     if bias is not None:
         total += tl.load(bias + row).to(tl.float32)[:, None]
     places = out + target[None, :].to(tl.int64) * rows + output[:, None]
@@ -110,20 +112,6 @@ def gemm(x: Tensor, matrix: Matrix, chosen: Tensor | None, out: Tensor) -> None:
     tokens, top_k = (len(x), 1) if chosen is None else chosen.shape
     tile = gemm_tile(matrix, x.element_size(), describe(x.device))
     grid = (-(-tokens // tile.tokens), -(-matrix.rows // tile.rows), 1 if chosen is None else len(matrix.values))
-    _gemm[grid](
-        x,
-        matrix.values,
-        matrix.scales,
-        matrix.bias,
-        chosen,
-        out,
-        tokens,
-        matrix.rows,
-        len(out) // len(x),
-        matrix.columns,
-        top_k,
-        tile.tokens,
-        tile.rows,
-        tile.block,
-        num_stages=tile.stages,
-    )
+    pointers = x, matrix.values, matrix.scales, matrix.bias, chosen, out
+    constants = matrix.format, matrix.columns, top_k, tile.tokens, tile.rows, tile.block
+    _gemm[grid](*pointers, tokens, matrix.rows, len(out) // len(x), *constants, num_stages=tile.stages)

@@ -109,6 +109,7 @@ def _gemv(
     out: tl.tensor,
     outputs: tl.tensor,
     pairs_per_x: tl.tensor,
+    FORMAT: tl.constexpr,
     COLUMNS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     ROWS: tl.constexpr,
@@ -125,9 +126,9 @@ def _gemv(
         row += tl.load(chosen + pair) * (PARTS * outputs)
         x += pair // pairs_per_x * COLUMNS
         out += pair * outputs
-    if values.dtype.element_ty == tl.uint8:
+    if FORMAT == "int4":
         result = _int4_rows(x, values, scales, row, COLUMNS, BLOCK)
-    elif values.dtype.element_ty == tl.int8:
+    elif FORMAT == "int8":
         result = tl.load(scales + row) * _wide_rows(x, values, row, COLUMNS, BLOCK)
     else:
         result = _wide_rows(x, values, row, COLUMNS, BLOCK)
@@ -145,19 +146,7 @@ def gemv(x: Tensor, matrix: Matrix, activation: str | None, chosen: Tensor | Non
     """`out` has one row, or one for each entry of `chosen`; runs of those share a row of `x`."""
     pairs, outputs = out.shape
     tile = gemv_tile(matrix)
-    grid = (-(-matrix.rows // tile.rows), pairs)
-    _gemv[grid](
-        x,
-        matrix.values,
-        matrix.scales,
-        matrix.bias,
-        chosen,
-        out,
-        outputs,
-        pairs // len(x),
-        matrix.columns,
-        activation,
-        tile.rows,
-        tile.block,
-        num_warps=max(tile.block // _RUN.value // lanes(describe(x.device)), 1),
-    )
+    warps = max(tile.block // _RUN.value // lanes(describe(x.device)), 1)
+    pointers = x, matrix.values, matrix.scales, matrix.bias, chosen, out
+    constants = matrix.format, matrix.columns, activation, tile.rows, tile.block
+    _gemv[-(-matrix.rows // tile.rows), pairs](*pointers, outputs, pairs // len(x), *constants, num_warps=warps)

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..formats.matrix import Matrix
+from ..formats.matrix import Format, Matrix
 from ..reference import linear as reference
 from ..reference.activation import Activation
 from .activation import gated
@@ -36,7 +36,7 @@ def linear(x: Tensor, matrix: Matrix, out: Tensor) -> None:
 def _unpacked(matrix: Matrix, dtype: torch.dtype) -> Matrix:
     assert matrix.scales is not None
     dense = matrix.values.new_empty(matrix.rows, matrix.columns, dtype=dtype)
-    unpack(dense, matrix.values, matrix.scales)
+    unpack(dense, matrix.values, matrix.scales, matrix.format)
     return Matrix(dense, matrix.columns, bias=matrix.bias)
 
 
@@ -54,6 +54,7 @@ def _unpack(
     out: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
+    FORMAT: tl.constexpr,
     COLUMNS: tl.constexpr,
     ROW_BYTES: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -62,7 +63,7 @@ def _unpack(
     row = tl.program_id(0).to(tl.int64)
     out += row * COLUMNS
     values += row * ROW_BYTES
-    if values.dtype.element_ty == tl.int8:
+    if FORMAT == "int8":
         column = tl.program_id(1) * GROUPS * 32 + tl.max_contiguous(tl.arange(0, GROUPS * 32), 8)
         weights = small_float(tl.load(values + column, mask=column < COLUMNS, other=0)) * tl.load(scales + row)
         tl.store(out + column, weights.to(DTYPE), mask=column < COLUMNS)
@@ -82,7 +83,7 @@ def _unpack(
 _launch_unpack = Launcher(_unpack)  # prefill calls it for every layer, and is bound by the host
 
 
-def unpack(out: Tensor, values: Tensor, scales: Tensor) -> None:
+def unpack(out: Tensor, values: Tensor, scales: Tensor, format: Format) -> None:
     rows, row_bytes = values.shape
     grid = rows, -(-row_bytes // (32 * _UNPACK_GROUPS)), 1
-    _launch_unpack(grid, (out, values, scales), (), (out.shape[1], row_bytes, _UNPACK_GROUPS))
+    _launch_unpack(grid, (out, values, scales), (), (format, out.shape[1], row_bytes, _UNPACK_GROUPS))

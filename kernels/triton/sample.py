@@ -6,34 +6,16 @@ from torch import Tensor
 
 from ..reference import sample as reference
 
-TEMPERATURE, TOP_K, TOP_P, MIN_P, PENALTY, UNIFORM, MASKED = map(
-    tl.constexpr,
-    (
-        reference.TEMPERATURE,
-        reference.TOP_K,
-        reference.TOP_P,
-        reference.MIN_P,
-        reference.PENALTY,
-        reference.UNIFORM,
-        reference.MASKED,
-    ),
-)
+TEMPERATURE, TOP_K, TOP_P, MIN_P, PENALTY, UNIFORM, MASKED = map(tl.constexpr, range(reference.MASKED + 1))
 COLUMNS, CANDIDATES, BLOCK = map(tl.constexpr, (reference.COLUMNS, reference.MOST_CANDIDATES, reference.BLOCK))
 LOWEST = tl.constexpr(-(2**63) + 1)
 LAST = tl.constexpr(0x7FFFFFFF)
 
 
 @triton.jit
-def _ranks(
-    logits: tl.tensor,
-    settings: tl.tensor,
-    allowed: tl.tensor,
-    seen: tl.tensor,
-    row: tl.tensor,
-    block: tl.tensor,
-    VOCABULARY: tl.constexpr,
-) -> tl.tensor:
+def _ranks(given: tl.tuple, row: tl.tensor, block: tl.tensor, VOCABULARY: tl.constexpr) -> tl.tensor:
     """A block's tokens as integers that sort by score, then by lower token."""
+    logits, settings, allowed, seen = given
     token = block * BLOCK + tl.arange(0, BLOCK)
     inside = token < VOCABULARY
     raw = tl.load(logits + row * VOCABULARY + token, mask=inside, other=0.0).to(tl.float32)
@@ -56,31 +38,16 @@ def _score(rank: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _best_of_blocks(
-    logits: tl.tensor,
-    settings: tl.tensor,
-    allowed: tl.tensor,
-    seen: tl.tensor,
-    bests: tl.tensor,
-    VOCABULARY: tl.constexpr,
-) -> None:
+def _best_of_blocks(given: tl.tuple, bests: tl.tensor, VOCABULARY: tl.constexpr) -> None:
     row, block = tl.program_id(0), tl.program_id(1)
-    ranks = _ranks(logits, settings, allowed, seen, row, block, VOCABULARY)
+    ranks = _ranks(given, row, block, VOCABULARY)
     tl.store(bests + row * tl.num_programs(1) + block, tl.max(ranks))
 
 
 @triton.jit
-def _draw(
-    logits: tl.tensor,
-    settings: tl.tensor,
-    allowed: tl.tensor,
-    seen: tl.tensor,
-    bests: tl.tensor,
-    picked: tl.tensor,
-    VOCABULARY: tl.constexpr,
-    BLOCKS: tl.constexpr,
-    PADDED_BLOCKS: tl.constexpr,
-) -> None:
+def _draw(given: tl.tuple, bests: tl.tensor, picked: tl.tensor, VOCABULARY: tl.constexpr, BLOCKS: tl.constexpr) -> None:
+    PADDED_BLOCKS: tl.constexpr = triton.next_power_of_2(BLOCKS)
+    settings, seen = given[1], given[3]
     row = tl.program_id(0)
     own = settings + row * COLUMNS
     blocks, place = tl.arange(0, PADDED_BLOCKS), tl.arange(0, CANDIDATES)
@@ -91,7 +58,7 @@ def _draw(
     top_k = tl.load(own + TOP_K).to(tl.int32)
     for turn in range(1, top_k):
         block = ((top & LAST) ^ LAST).to(tl.int32) // BLOCK
-        ranks = _ranks(logits, settings, allowed, seen, row, block, VOCABULARY)
+        ranks = _ranks(given, row, block, VOCABULARY)
         remaining = tl.where(blocks == block, tl.max(tl.where(ranks < top, ranks, LOWEST)), remaining)
         top = tl.max(remaining)
         ranked = tl.where(place == turn, top, ranked)
@@ -112,17 +79,6 @@ def sample(
 ) -> None:
     assert candidates <= reference.MOST_CANDIDATES
     rows, vocabulary = logits.shape
-    blocks = scratch.shape[1]
-    _best_of_blocks[(rows, blocks)](logits, settings, allowed, seen, scratch, vocabulary, num_warps=2)
-    _draw[(rows,)](
-        logits,
-        settings,
-        allowed,
-        seen,
-        scratch,
-        picked,
-        vocabulary,
-        blocks,
-        1 << (blocks - 1).bit_length(),
-        num_warps=2,
-    )
+    blocks, given = scratch.shape[1], (logits, settings, allowed, seen)
+    _best_of_blocks[(rows, blocks)](given, scratch, vocabulary, num_warps=2)
+    _draw[(rows,)](given, scratch, picked, vocabulary, blocks, num_warps=2)

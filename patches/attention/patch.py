@@ -1,19 +1,18 @@
 """Sends one model's attention to the selector for a while, through transformers' attention registry."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
-from transformers.masking_utils import sdpa_mask
 
 from ...journal import Journal, Phase
 from ...kernels.dispatch import Kernels, Operation
-from ..override import Entry, entered, overridden
-from ..vision.forwards import vision_forwards
+from ..override import Attend, Entry, entered, overridden
+from ..transformers_internals import ATTENTION_NAME, sdpa_mask, takes_backends, written_for_sdpa
 from .contract import LONG_TEXT, LONG_VISION, AttentionCall, Operands
 from .masks import ADDITIVE, CAUSAL, DENSE, OPEN, PackedSight, Sight, examine
 from .priority import EAGER, H72
@@ -30,8 +29,14 @@ _UNDERSTOOD = frozenset(
         *("output_attentions", "output_hidden_states", "output_router_logits", "return_shared_kv_states"),
     )
 )
-# These compute something else under any name but "sdpa" or "eager", or have attention of their own.
-_LEFT_ALONE = ("minimax_m3", "timm_", "qwen2_5_omni")
+
+
+class Adapters(NamedTuple):
+    """What a family adds to the patch."""
+
+    vision_forward: Callable[[nn.Module, Kernels, Attend], Callable[..., Any] | None] = lambda *_: None
+    fused_rope: bool = False
+    leaves_alone: Callable[[Any], bool] = lambda config: False
 
 
 class _Part:
@@ -125,33 +130,34 @@ def _build_mask(*, config: Any, q_length: int, kv_length: int, **arguments: Any)
 
 class AttentionPatch:
     def __init__(
-        self, model: PreTrainedModel, kernels: Kernels, attention: str, vision_attention: str, strict: bool
+        self, model: Any, kernels: Kernels, attention: str, vision_attention: str, strict: bool, adapters: Adapters
     ) -> None:
-        self._device = kernels.device
+        self._device, self.requested = kernels.device, {"requested": attention, "requested_vision": vision_attention}
         dtype = model.get_input_embeddings().weight.dtype
         self._text = Selector(attention, kernels, dtype, strict)
         same = vision_attention in ("same", attention)
         encoder = self._text if same else Selector(vision_attention, kernels, dtype, strict)
         self._parts: list[tuple[Any, Selector, Phase, bool]] = []
         self._notes: list[str] = []
-        text_type = model.config.get_text_config().model_type
+        text, audio = model.config.get_text_config(), getattr(model.config, "audio_config", None)
         parts = {id(part.config): part for part in model.modules() if isinstance(part, PreTrainedModel)}
         for part in parts.values():
             config = part.config
-            is_text = config.model_type == text_type
-            if (config.sub_configs and not is_text) or "audio" in config.model_type:
+            is_text = type(config) is type(text)
+            if (config.sub_configs and not is_text) or type(config) is type(audio):
                 continue
             selector = self._text if is_text else encoder
-            if _takes_backends(part):
-                self._parts.append((config, selector, "prefill" if is_text else "vision", part._supports_sdpa))
+            if takes_backends(part) and not adapters.leaves_alone(config):
+                self._parts.append((config, selector, "prefill" if is_text else "vision", written_for_sdpa(part)))
                 self._notes += selector.notes
             else:
                 self._notes.append(f"{type(part).__name__} takes no attention backend, and ran its own attention.")
         if attention == H72 and all(phase != "vision" for _, _, phase, _ in self._parts):
             self._notes.append(f"{H72} serves vision encoders, and this model has none that it can. It ran as auto.")
-        self._forwards = vision_forwards(model, kernels, _attention)
+        forwards = ((module, adapters.vision_forward(module, kernels, _attention)) for module in model.modules())
+        self._forwards = [(module, "forward", forward) for module, forward in forwards if forward]
         # `eager` is what everything else is held against, so its text layers stay as transformers wrote them.
-        if attention != EAGER and not kernels.missing:
+        if adapters.fused_rope and attention != EAGER and not kernels.missing:
             self._forwards += text_forwards(model, kernels)
 
     @contextmanager
@@ -163,8 +169,7 @@ class AttentionPatch:
         entries: list[Entry] = []
         for config, selector, phase, implies_causality in self._parts:
             entries.append((_patched, id(config), _Part(selector, phase, journal, implies_causality)))
-            # The public setter validates and walks the whole model, which takes milliseconds.
-            entries.append((vars(config), "_attn_implementation_internal", _NAME))
+            entries.append((vars(config), ATTENTION_NAME, _NAME))
         on_device = torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
         with on_device, entered(entries), overridden(self._forwards):
             yield
@@ -175,12 +180,3 @@ class AttentionPatch:
         """A checked function with `decode_attention`'s signature that a CUDA graph can hold, and its name."""
         call = AttentionCall(self._text.gpu, "decode", dtype, heads, kv_heads, head_dim, one_query=True, square=False)
         return self._text.step(call, journal)
-
-
-def _takes_backends(part: PreTrainedModel) -> bool:
-    takes_boolean_masks = part._supports_sdpa or part._supports_attention_backend
-    return (
-        takes_boolean_masks
-        and not part.config.model_type.startswith(_LEFT_ALONE)
-        and part._can_set_attn_implementation()
-    )

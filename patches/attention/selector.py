@@ -17,7 +17,7 @@ from .names import CHOICES
 from .priority import EAGER, SDPA, SPLIT_KV, TRITON_CHOICES, asked_for, auto_row, automatic, cannot_run
 from .sage import SagePackage
 from .sdpa import Sdpa, sdpa_step
-from .self_check import check_backend, check_step
+from .trials import check_backend, check_step
 from .triton_kernels import Fmha, Int8, SplitKv, VisionH72
 
 _WHERE = {"vision": "in the vision encoder", "prefill": "in prefill", "decode": "in decoding"}

@@ -4,22 +4,21 @@ import inspect
 from collections.abc import Callable
 from functools import partial
 from types import FunctionType, MethodType
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...kernels.dispatch import Kernels
 from ...kernels.reference.rope import qk_rope
 from ..override import Override
-from ..vision.forwards import QWEN_FAMILIES, family_of
 
-_FAMILIES = (*QWEN_FAMILIES, "qwen2", "qwen3", "llama", "gemma3")
 _ORIGINAL = "apply_rotary_pos_emb"
 
 
-def text_forwards(model: nn.Module, kernels: Kernels) -> list[Override]:
+def text_forwards(model: Any, kernels: Kernels) -> list[Override]:
     """RoPE sits in the middle of each layer's forward, so a private copy of that function is given ours to call."""
-    layers = [module for module in model.modules() if family_of(module) in _FAMILIES and hasattr(module, "q_proj")]
+    layers = [module for module in model.get_decoder().modules() if hasattr(module, "q_proj")]
     copies = {}
     for layer_class in {type(layer) for layer in layers}:
         forward = inspect.unwrap(layer_class.forward)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ...kernels.formats.matrix import Matrix
 from ...kernels.formats.torch_matmuls import group_major
-from .quantise import has_plain_experts
+from ..transformers_internals import has_plain_experts
 from .weights import QuantisedWeight
 
 
@@ -19,7 +19,7 @@ class UnknownWeights(Exception):
 def matrix_of(*linears: nn.Module) -> Matrix:
     """The modules' rows as one matrix, which the modules then point into. Call it again after a move."""
     weights = [_weight_of(module) for module in linears]
-    formats = {(w.values.dtype, w.tiled) if isinstance(w, QuantisedWeight) else w.dtype for w in weights}
+    formats = {w.format if isinstance(w, QuantisedWeight) else w.dtype for w in weights}
     if len(formats) > 1:
         raise UnknownWeights("projections that run as one matrix are stored in different formats")
     bias = _joined_bias([getattr(module, "bias", None) for module in linears], weights)
@@ -27,8 +27,10 @@ def matrix_of(*linears: nn.Module) -> Matrix:
     if not isinstance(first, QuantisedWeight):
         return Matrix(_join(weights), first.shape[1], bias=bias)
     values = _join([weight.values for weight in weights])
-    scales = _join([weight.scales for weight in weights], group_major if first.tiled else Tensor.contiguous)
-    return Matrix(values, first.shape[1], scales, bias, first.tiled)
+    scales = _join(
+        [weight.scales for weight in weights], group_major if first.format == "int4_tiled" else Tensor.contiguous
+    )
+    return Matrix(values, first.shape[1], scales, bias, first.format)
 
 
 def expert_matrices(experts: nn.Module) -> tuple[Matrix, Matrix]:

@@ -10,6 +10,7 @@ from ...kernels.dispatch import Kernels
 from ...kernels.formats import torch_matmuls
 from ...kernels.formats.matrix import TILE_ROWS
 from ...kernels.formats.packing import pack
+from ..transformers_internals import has_plain_experts
 from .weights import HostTable, QuantisedExperts, QuantisedWeight
 
 BITS = {"int8": 8, "int4": 4}
@@ -41,17 +42,6 @@ def bits_by_weight(model: Any, precision: str) -> dict[str, int]:
     return bits
 
 
-def has_plain_experts(module: Any) -> bool:
-    """Whether this is two stacks of (outputs, inputs) matrices that compute down(activation(gate) * up)."""
-    gate = getattr(type(module), "_apply_gate", None)
-    return (
-        getattr(gate, "__name__", "") == "_default_apply_gate"
-        and all(hasattr(module, name) for name in ("gate_up_proj", "down_proj", "act_fn"))
-        and not (module.has_bias or module.is_transposed or getattr(module, "has_post_expert_norm", False))
-        and module.is_concatenated
-    )
-
-
 def quantise(weight: Tensor, bits: int, kernels: Kernels, *, on_host: bool = False) -> QuantisedWeight:
     matrix = pack(weight, bits, torch.device("cpu") if on_host else kernels.device)
     suits_torch = bits == 4 and weight.dtype == torch.bfloat16 and weight.ndim == 2 and len(weight) % TILE_ROWS == 0
@@ -68,16 +58,3 @@ def install(model: nn.Module, name: str, weight: QuantisedWeight | HostTable) ->
     stacks = [getattr(module, stack, None) for stack in ("gate_up_proj", "down_proj")]
     if attribute != "weight" and all(isinstance(stack, QuantisedWeight) for stack in stacks):
         module.forward = QuantisedExperts(module.gate_up_proj, module.down_proj, module.act_fn)
-
-
-@torch.no_grad()
-def quantise_model(model: nn.Module, precision: str, kernels: Kernels) -> None:
-    """Quantise a model that is already in memory, to the format that the loader makes."""
-    bits = bits_by_weight(model, precision)
-    tied: dict[int, list[str]] = {}
-    for name in bits:
-        tied.setdefault(id(model.get_parameter(name)), []).append(name)
-    for names in tied.values():
-        weight = quantise(model.get_parameter(names[0]), bits[names[0]], kernels)
-        for name in names:
-            install(model, name, weight)

@@ -28,7 +28,7 @@ class QuantisedWeight(nn.Module):
         self.register_buffer("values", matrix.values.detach())
         self.register_buffer("scales", matrix.scales.detach())
         self.shape = torch.Size((*matrix.values.shape[:-1], matrix.columns))
-        self.tiled = matrix.tiled
+        self.format = matrix.format
         self.dtype = dtype
         self.kernels = kernels
 
@@ -38,7 +38,7 @@ class QuantisedWeight(nn.Module):
 
     @property
     def matrix(self) -> Matrix:
-        return Matrix(self.values, self.shape[-1], self.scales, tiled=self.tiled)
+        return Matrix(self.values, self.shape[-1], self.scales, format=self.format)
 
     def __getitem__(self, index: Any) -> Tensor:
         """Dense rows. Gemma 4 reads its padding token's embedding in this way."""
@@ -48,11 +48,12 @@ class QuantisedWeight(nn.Module):
     def experts(self, chosen: Tensor) -> Tensor:
         """The dense form of some of a stack's matrices."""
         out = torch.empty(len(chosen), *self.shape[1:], dtype=self.dtype, device=self.device)
-        self.kernels(unpack, out.flatten(0, 1), self.values[chosen].flatten(0, 1), self.scales[chosen].flatten(0, 1))
+        values, scales = self.values[chosen].flatten(0, 1), self.scales[chosen].flatten(0, 1)
+        self.kernels(unpack, out.flatten(0, 1), values, scales, self.format)
         return out
 
     def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        matrix = Matrix(self.values, self.shape[1], self.scales, bias, self.tiled)
+        matrix = Matrix(self.values, self.shape[1], self.scales, bias, self.format)
         tokens = x.shape[:-1].numel()
         out = x.new_empty(*x.shape[:-1], matrix.rows)
         self.kernels(linear, x.reshape(tokens, -1).contiguous(), matrix, out.view(tokens, -1))

@@ -6,9 +6,8 @@ import torch
 from fovea_vlm.journal import Journal
 from fovea_vlm.kernels.dispatch import Kernels
 from fovea_vlm.patches.attention.eager import Eager
-from fovea_vlm.patches.attention.patch import AttentionPatch
 from fovea_vlm.patches.attention.selector import Selector
-from workbench.backend_trials import STEPS, forced_logits, load_unpatched, prompts, relative_error
+from workbench.backend_trials import STEPS, attention_patch, forced_logits, load_unpatched, prompts, relative_error
 from workbench.checkpoints import FAMILIES, TEXT_ONLY
 
 pytestmark = pytest.mark.gpu
@@ -51,7 +50,7 @@ def call_errors(monkeypatch):
 
 def run(model, inputs, attention):
     journal, kernels = Journal(), Kernels(DEVICE)
-    with AttentionPatch(model, kernels, attention, "same", strict=True).applied(journal):
+    with attention_patch(model, kernels, attention, "same", strict=True).applied(journal):
         logits = forced_logits(model, inputs)
     assert not kernels.problems
     assert not [note for note in journal.notes if "failed" in note]

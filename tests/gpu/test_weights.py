@@ -116,7 +116,8 @@ def test_int4_without_triton_survives_offloading(tmp_path):
     folder = shutil.copytree(tiny_checkpoint("qwen3_vl"), tmp_path / "model")
     with triton_hidden():
         weights = load_weights(folder, name="tiny", precision="int4", device=GPU)
-        assert weights.model.get_decoder().layers[0].mlp.up_proj.weight.tiled == torch_matmuls.works(GPU, 4)
+        stored = weights.model.get_decoder().layers[0].mlp.up_proj.weight.format
+        assert (stored == "int4_tiled") == torch_matmuls.works(GPU, 4)
         first = answer(weights)
         weights.offload()
         assert answer(weights) == first and first[1] == {"torch"}

@@ -54,7 +54,7 @@ def test_tiling_for_torchs_kernel_keeps_the_weights():
     assert torch.equal(
         torch.cat([slab.dense(torch.float32) for _, slab in tiled.slabs(2000)]), matrix.dense(torch.float32)
     )
-    assert not torch.equal(replace(tiled, tiled=False).dense(torch.float32), matrix.dense(torch.float32))
+    assert not torch.equal(replace(tiled, format="int4").dense(torch.float32), matrix.dense(torch.float32))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])

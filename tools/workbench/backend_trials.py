@@ -13,11 +13,21 @@ import transformers as hf
 from PIL import Image
 from torch import Tensor
 
+from fovea_vlm.engine.families.registry import family_of
+from fovea_vlm.kernels.dispatch import Kernels
+from fovea_vlm.patches.attention.patch import AttentionPatch
+
 from .checkpoints import TEXT_ONLY, tiny_checkpoint
 
 STEPS = 3
 _QUESTIONS = ("Say what stands on the left, what stands on the right, and what lies between. " * 2, "And this one?")
 _IMAGE_SIZES = ((280, 168), (120, 200))  # several whole and partial windows of a Qwen2.5-VL vision encoder
+
+
+def attention_patch(
+    model: Any, kernels: Kernels, attention: str, vision_attention: str, strict: bool
+) -> AttentionPatch:
+    return AttentionPatch(model, kernels, attention, vision_attention, strict, family_of(model.config).adapters)
 
 
 def load_unpatched(family: str, dtype: torch.dtype, device: torch.device) -> tuple[Any, Any]:

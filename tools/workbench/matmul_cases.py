@@ -60,7 +60,7 @@ def check_linear(
         operations.gated_linear(x, matrix, "silu", make.blank(tokens, rows), out := make.blank(tokens, rows // 2))
         _assert_close(out, _gated(expected))
     if bits:
-        operations.unpack(out := make.blank(rows, columns), matrix.values, matrix.scales)
+        operations.unpack(out := make.blank(rows, columns), matrix.values, matrix.scales, matrix.format)
         _assert_close(out, weight)
 
 

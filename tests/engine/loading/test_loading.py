@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 
-from fovea_vlm.engine.loading import architecture, checkpoint
+from fovea_vlm.engine.loading import source, transformers_folder
 from fovea_vlm.engine.loading.load import load_weights
 from fovea_vlm.engine.loading.precision import plan
 from fovea_vlm.errors import FoveaError
@@ -155,7 +155,7 @@ def test_a_model_too_large_is_refused_before_any_weight_is_read(tmp_path):
     ],
 )
 def test_an_unsupported_model_is_explained(tmp_path, monkeypatch, config, message):
-    monkeypatch.setattr(architecture, "find_spec", lambda name: None)
+    monkeypatch.setattr(transformers_folder, "find_spec", lambda name: None)
     with pytest.raises(FoveaError, match=message):
         load(edited_copy("qwen3", tmp_path, **config), "auto")
 
@@ -191,7 +191,7 @@ def test_running_out_of_memory_while_loading_is_explained(tmp_path, monkeypatch)
 
 
 def test_quantising_holds_one_dense_matrix_at_a_time(tmp_path, monkeypatch):
-    read, storages, alive = checkpoint.Stored.__getitem__, [], []
+    read, storages, alive = source.Stored.__getitem__, [], []
 
     def watched(stored, index):
         alive.append(sum(storage() is not None for storage in storages))
@@ -200,7 +200,7 @@ def test_quantising_holds_one_dense_matrix_at_a_time(tmp_path, monkeypatch):
             storages.append(weakref.ref(tensor.untyped_storage()))
         return tensor
 
-    monkeypatch.setattr(checkpoint.Stored, "__getitem__", watched)
+    monkeypatch.setattr(source.Stored, "__getitem__", watched)
     dense = load(edited_copy("qwen3", tmp_path), "bf16")
     assert max(alive) >= 14
     del dense, storages[:], alive[:]

@@ -8,7 +8,7 @@ import torch
 
 from fovea_vlm import Request, load
 from fovea_vlm.engine.decoder.mixers import Attention
-from fovea_vlm.engine.families import qwen
+from fovea_vlm.engine.families import qwen2, registry
 from fovea_vlm.engine.families.reader import Reader
 from fovea_vlm.engine.loading.weights import tokenizer_of
 from fovea_vlm.engine.runtime import parity
@@ -45,7 +45,7 @@ def wrong_activation(monkeypatch):
 
 
 def wrong_norm(monkeypatch):
-    monkeypatch.setattr(qwen, "NORM_STYLE", "one_plus")
+    monkeypatch.setattr(registry, "FAMILIES", [replace(qwen2.QWEN2_5, norm_style="one_plus")])
 
 
 def wrong_position(monkeypatch):

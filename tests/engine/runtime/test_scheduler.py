@@ -1,4 +1,4 @@
-"""The batch loop: same answers as one at a time, whatever goes wrong around them."""
+"""The scheduler: same answers as one at a time, whatever goes wrong around them."""
 
 import gc
 import shutil
@@ -13,9 +13,9 @@ from PIL import Image, ImageSequence
 from transformers import GenerationConfig
 
 from fovea_vlm import Request, load
+from fovea_vlm.engine.decoder.sampler import Sampler
 from fovea_vlm.engine.decoder.state import DecodeState
-from fovea_vlm.engine.runtime import context, features, sizing
-from fovea_vlm.engine.runtime import scheduler as generate
+from fovea_vlm.engine.runtime import context, features, scheduler, sizing
 from fovea_vlm.engine.vlm import Vlm
 from fovea_vlm.errors import FoveaError
 from workbench.checkpoints import tiny_checkpoint
@@ -94,6 +94,16 @@ def test_a_finished_row_is_refilled_at_once(vlm):
     assert [index for index, _ in vlm.run(requests, batch_size=2)] == [1, 2, 3, 0]
 
 
+def test_the_next_token_is_launched_before_this_one_is_read(vlm, monkeypatch):
+    answered(vlm, [ASK])
+    order = []
+    for owner, name in ((Sampler, "draw"), (DecodeState, "advance"), (Sampler, "fetch")):
+        call = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *given, call=call: order.append(call.__name__) or call(*given))
+    answered(vlm, [replace(ASK, max_tokens=3)])
+    assert order == ["draw", "advance", "fetch"] * 2 + ["draw", "fetch"]
+
+
 def test_a_longer_request_gets_a_larger_cache(vlm):
     requests = [ASK, replace(ASK, prompt="many words " * 200), ASK]
     texts, report = answered(vlm, requests)
@@ -138,7 +148,7 @@ def test_a_bad_request_fails_alone(vlm, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "turn"), [(generate, "prefill", 2), (DecodeState, "advance", 4), (DecodeState, "warm_up", 1)]
+    ("owner", "name", "turn"), [(scheduler, "prefill", 2), (DecodeState, "advance", 4), (DecodeState, "warm_up", 1)]
 )
 def test_out_of_memory_halves_the_batch_and_loses_nothing(vlm, monkeypatch, owner, name, turn):
     requests = [replace(each, sampling="custom") for each in uneven_requests(True, 12)]
@@ -198,7 +208,7 @@ def test_cancel_leaves_the_next_run_right(vlm, decoder, tokens):
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(context, "encode_images"), (generate, "prefill"), (DecodeState, "warm_up"), (DecodeState, "advance")],
+    [(context, "encode_images"), (scheduler, "prefill"), (DecodeState, "warm_up"), (DecodeState, "advance")],
 )
 def test_a_kernel_that_fails_midway_leaves_no_state_behind_and_the_next_run_right(vlm, monkeypatch, owner, name):
     expected = answered(vlm, [ASK] * 2, reuse_features=False)[0]

@@ -8,10 +8,10 @@ import torch
 from fovea_vlm.journal import Journal
 from fovea_vlm.kernels.dispatch import Kernels
 from fovea_vlm.kernels.profiles.gpu import Gpu
-from fovea_vlm.patches.attention.patch import AttentionPatch
 from fovea_vlm.patches.attention.text_rope import text_forwards
 from workbench.backend_trials import (
     STEPS,
+    attention_patch,
     forced_logits,
     load_unpatched,
     prompts,
@@ -36,7 +36,7 @@ def unpatched(family):
 def patched(family, rows, attention, vision_attention="same"):
     model, inputs, expected = unpatched(family)
     journal = Journal()
-    with AttentionPatch(model, Kernels(CPU), attention, vision_attention, strict=True).applied(journal):
+    with attention_patch(model, Kernels(CPU), attention, vision_attention, strict=True).applied(journal):
         error = relative_error(forced_logits(model, inputs[rows]), expected[rows])
     return error, journal
 
@@ -84,7 +84,7 @@ def test_two_patches_on_one_model_take_turns_and_leave_it_as_it_was():
     model, inputs, expected = unpatched("qwen3_vl")
     _, fresh = patched("qwen3_vl", 2, "sdpa")
     with references_for_kernels(H100):
-        sage, sdpa = (AttentionPatch(model, Kernels(CPU), name, "same", strict=False) for name in ("sage", "sdpa"))
+        sage, sdpa = (attention_patch(model, Kernels(CPU), name, "same", strict=False) for name in ("sage", "sdpa"))
         journals = [Journal(), Journal(), Journal()]
         for patch, journal in zip((sage, sdpa, sage), journals, strict=True):
             with patch.applied(journal):
@@ -103,7 +103,7 @@ def test_another_model_of_the_same_class_is_not_patched():
     model, inputs, expected = unpatched("qwen3_vl")
     other, _ = load_unpatched("qwen3_vl", torch.float32, CPU)
     journal = Journal()
-    with AttentionPatch(other, Kernels(CPU), "sdpa", "same", strict=False).applied(journal):
+    with attention_patch(other, Kernels(CPU), "sdpa", "same", strict=False).applied(journal):
         assert torch.equal(forced_logits(model, inputs[1]), expected[1])
     assert journal == Journal()
 
@@ -115,7 +115,7 @@ def test_the_qwen_encoder_runs_no_convolution_and_takes_clips(monkeypatch):
     with torch.no_grad():
         expected = model.model.visual(patches, grids).pooler_output
         monkeypatch.setattr(torch.nn.Conv3d, "forward", lambda *_: pytest.fail("Conv3d ran"))
-        with AttentionPatch(model, Kernels(CPU), "auto", "same", strict=False).applied(Journal()):
+        with attention_patch(model, Kernels(CPU), "auto", "same", strict=False).applied(Journal()):
             assert relative_error(model.model.visual(patches, grids).pooler_output, expected) < 1e-5
 
 
@@ -133,7 +133,7 @@ def test_the_fused_encoder_rope_is_bit_exact_in_bf16(family):
     kernels = Kernels(CPU)
     with torch.no_grad():
         expected = model.model.get_image_features(pixels, positions).last_hidden_state
-        with AttentionPatch(model, kernels, "eager", "same", strict=False).applied(Journal()):
+        with attention_patch(model, kernels, "eager", "same", strict=False).applied(Journal()):
             assert torch.equal(model.model.get_image_features(pixels, positions).last_hidden_state, expected)
     assert "qk_rope" in kernels.used
 
@@ -146,7 +146,7 @@ def test_the_fused_text_rope_is_bit_exact_in_bf16(family):
     with references_for_kernels(H100), torch.no_grad():
         fused, logits = Kernels(CPU), []
         for kernels in (plain, fused):
-            with AttentionPatch(model, kernels, "sdpa", "same", strict=True).applied(Journal()):
+            with attention_patch(model, kernels, "sdpa", "same", strict=True).applied(Journal()):
                 logits.append(model(tokens).logits)
     assert (plain.used, fused.used) == ({}, {"qk_rope": "triton"})
     assert torch.equal(*logits)
@@ -165,5 +165,5 @@ def test_gemma_4_may_drop_queries_before_its_shared_layers(attention):
     tokens = inputs[1]["input_ids"][:, -12:]  # short enough for transformers to pass no mask
     with torch.no_grad(), references_for_kernels(H100):
         expected = model(tokens).logits[:, -5:]
-        with AttentionPatch(model, Kernels(CPU), attention, "same", strict=True).applied(Journal()):
+        with attention_patch(model, Kernels(CPU), attention, "same", strict=True).applied(Journal()):
             assert relative_error(model(tokens, logits_to_keep=5).logits, expected) < 1e-4

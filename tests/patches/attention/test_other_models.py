@@ -7,8 +7,7 @@ import transformers as hf
 from fovea_vlm.journal import Journal
 from fovea_vlm.kernels.dispatch import Kernels
 from fovea_vlm.kernels.profiles.gpu import Gpu
-from fovea_vlm.patches.attention.patch import AttentionPatch
-from workbench.backend_trials import forced_logits, references_for_kernels, relative_error
+from workbench.backend_trials import attention_patch, forced_logits, references_for_kernels, relative_error
 
 LAYERS = dict(hidden_size=128, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2, initializer_range=0.1)
 TEXT = LAYERS | dict(vocab_size=128, num_key_value_heads=1, head_dim=64)
@@ -50,7 +49,7 @@ def test_an_unknown_model_keeps_its_logits(build, attention):
     expected, journal = forced_logits(model, inputs), Journal()
     with (
         references_for_kernels(Gpu("nvidia", "sm_90")),
-        AttentionPatch(model, Kernels(torch.device("cpu")), attention, "same", strict=False).applied(journal),
+        attention_patch(model, Kernels(torch.device("cpu")), attention, "same", strict=False).applied(journal),
     ):
         assert relative_error(forced_logits(model, inputs), expected) < 1e-4
     if build is own_attention:

@@ -19,9 +19,8 @@ from fovea_vlm.kernels.reference.decode_attention import decode_attention
 from fovea_vlm.patches.attention import patch as patch_module
 from fovea_vlm.patches.attention import sdpa
 from fovea_vlm.patches.attention.names import CHOICES
-from fovea_vlm.patches.attention.patch import AttentionPatch
 from fovea_vlm.patches.attention.sage import ENTRIES
-from workbench.backend_trials import references_for_kernels, relative_error
+from workbench.backend_trials import attention_patch, references_for_kernels, relative_error
 from workbench.checkpoints import tiny_checkpoint
 
 CPU = torch.device("cpu")
@@ -45,7 +44,7 @@ def h100(monkeypatch):
 def layer(model, choice, strict=False):
     """The attention function as the model's first layer would call it, and the journal."""
     journal = Journal()
-    with AttentionPatch(model, Kernels(CPU), choice, "same", strict).applied(journal):
+    with attention_patch(model, Kernels(CPU), choice, "same", strict).applied(journal):
         function = ALL_ATTENTION_FUNCTIONS[model.config._attn_implementation]
 
         def attend(q, k, v, mask=None, **keywords):
@@ -131,7 +130,7 @@ def test_gemma4s_two_head_dims_are_chosen_for_by_layer_and_reported():
     assert 0 < dims.count(512) < dims.count(256)
     with (
         references_for_kernels(Gpu("nvidia", "sm_89")),
-        AttentionPatch(gemma, Kernels(CPU), "auto", "same", False).applied(journal),
+        attention_patch(gemma, Kernels(CPU), "auto", "same", False).applied(journal),
     ):
         gemma(input_ids=torch.arange(20, 28)[None])
     assert journal.calls["prefill"] == {"sdpa": dims.count(256), "blackwell_fmha": dims.count(512)}
@@ -214,7 +213,7 @@ def test_without_triton_a_choice_falls_back_with_the_reason_or_raises_under_stri
         attend(*qkv(8, 8))
     assert ran(journal) == {"sdpa"} and f"{choice} attention cannot run: Triton needs" in journal.notes[0]
     with pytest.raises(FoveaError, match=r"Triton needs.*turn strict off"):
-        AttentionPatch(model, Kernels(CPU), choice, "same", strict=True)
+        attention_patch(model, Kernels(CPU), choice, "same", strict=True)
 
 
 def test_the_encoder_kernel_says_when_there_is_no_encoder(model, h100):
@@ -224,7 +223,7 @@ def test_the_encoder_kernel_says_when_there_is_no_encoder(model, h100):
 
 def test_an_unknown_choice_is_refused(model):
     with pytest.raises(FoveaError, match=r"'flash'.*auto, sdpa"):
-        AttentionPatch(model, Kernels(CPU), "auto", "flash", strict=False)
+        attention_patch(model, Kernels(CPU), "auto", "flash", strict=False)
 
 
 def test_cudnn_serves_only_long_plain_calls_and_global_state_is_left_as_found(model, monkeypatch):
@@ -247,7 +246,7 @@ def test_cudnn_serves_only_long_plain_calls_and_global_state_is_left_as_found(mo
 
 @pytest.mark.parametrize("choice", CHOICES)
 def test_the_fast_decoders_step(model, h100, choice):
-    name, step = AttentionPatch(model, Kernels(CPU), choice, "same", True).step_attention(
+    name, step = attention_patch(model, Kernels(CPU), choice, "same", True).step_attention(
         torch.float32, 4, 2, 64, Journal()
     )
     assert name == (choice if choice in ("sdpa", "eager") else "blackwell_fmha_split_kv")
@@ -263,12 +262,12 @@ def test_a_faulty_step_is_not_used_and_every_run_is_told(model, h100):
         "decode_attention",
         decode_attention=lambda q, k, v, lengths, *rest: decode_attention(q, k, v, lengths + 9, *rest),
     )
-    patch = AttentionPatch(model, Kernels(CPU), "blackwell_fmha", "same", strict=False)
+    patch = attention_patch(model, Kernels(CPU), "blackwell_fmha", "same", strict=False)
     for journal in (Journal(), Journal()):
         assert patch.step_attention(torch.float32, 4, 2, 64, journal)[0] == "sdpa"
         assert "split_kv failed its self-check" in journal.notes[0]
     with pytest.raises(FoveaError, match="self-check"):
-        AttentionPatch(model, Kernels(CPU), "blackwell_fmha", "same", True).step_attention(
+        attention_patch(model, Kernels(CPU), "blackwell_fmha", "same", True).step_attention(
             torch.float32, 4, 2, 64, Journal()
         )
 

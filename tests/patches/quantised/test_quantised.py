@@ -13,9 +13,9 @@ from fovea_vlm.engine.vlm import Vlm
 from fovea_vlm.errors import FoveaError
 from fovea_vlm.kernels.dispatch import Kernels
 from fovea_vlm.patches.quantised.matrices import UnknownWeights, matrix_of
-from fovea_vlm.patches.quantised.quantise import quantise_model
 from fovea_vlm.patches.quantised.weights import QuantisedWeight
 from workbench.checkpoints import FAMILIES, TEXT_ONLY, tiny_checkpoint
+from workbench.in_memory import quantise_model
 from workbench.parity import noise
 
 CPU = torch.device("cpu")

@@ -1,6 +1,4 @@
-"""Tries a backend on a small made-up call of the same kind as the real one, against plain float32 torch."""
-
-from collections.abc import Callable
+"""The small made-up calls, of the same kind as the real ones, on which a backend is self-checked."""
 
 import torch
 from torch import Tensor
@@ -8,6 +6,8 @@ from torch import Tensor
 from ...kernels.dispatch import Operation
 from ...kernels.reference.attention import attend
 from ...kernels.reference.decode_attention import decode_attention, scratch_for
+from ...kernels.samples import makers
+from ...kernels.self_check import self_check
 from .contract import AttentionCall, Backend, Operands
 from .masks import ADDITIVE, CAUSAL, DENSE, OPEN, MaskKind, PackedSight, Sight, causal_mask, examine
 
@@ -22,53 +22,29 @@ def check_backend(
     if backend.tolerance is None:
         return None
     operands, seen = _sample(call, device, like)
-    q, k, v = (tensor.clone() for tensor in operands[:3])
 
-    def difference() -> str | None:
-        got = backend.run(call._replace(long=False), operands)
+    def kernel(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        result = backend.run(call._replace(long=False), operands._replace(q=q, k=k, v=v))
         if not (torch.equal(k, operands.k) and torch.equal(v, operands.v)):
-            return "it overwrote K or V"
-        want = attend(q, k, v, operands.scale, seen[:, 0], operands.sinks).transpose(1, 2)
-        return _compare(want, got, _ROUNDING[call.dtype] + (backend.tolerance or 0))
+            raise ValueError("it overwrote K or V")
+        return result
 
-    return attempt(difference)
+    def reference(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return attend(q, k, v, operands.scale, seen[:, 0], operands.sinks).transpose(1, 2)
+
+    return self_check(kernel, reference, *operands[:3], tolerance=_ROUNDING[call.dtype] + backend.tolerance)
 
 
 def check_step(step: Operation, call: AttentionCall, device: torch.device) -> str | None:
     """The same for the fast decoder's attention, with a short row and a row that has wrapped round its cache."""
-    random = _gaussians(call, device)
+    random, _ = makers(device, call.dtype)
     q = random(2, call.heads, call.head_dim)
     k, v = random(2, 2, call.kv_heads, 320, call.head_dim)
     lengths = torch.tensor([37, 400], dtype=torch.int32, device=device)
     arguments = (q, k, v, lengths, call.head_dim**-0.5, None, scratch_for(2, call.heads, call.head_dim, device))
-    got, want = torch.full_like(q, torch.nan), torch.empty_like(q, dtype=torch.float32)
-
-    def difference() -> str | None:
-        step(*arguments, got)
-        decode_attention(*arguments, want)
-        return _compare(want, got, _ROUNDING[call.dtype])
-
-    return attempt(difference)
-
-
-def attempt(check: Callable[..., str | None], *arguments: object) -> str | None:
-    """A check that raises has found a problem too, unless the GPU merely ran out of memory."""
-    try:
-        return check(*arguments)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:
-        return f"{type(error).__name__}: {error}"
-
-
-def _compare(want: Tensor, got: Tensor, tolerance: float) -> str | None:
-    error = float((got.float() - want).norm() / want.norm())
-    return None if error <= tolerance else f"its result is {error:.1%} away from plain torch's"
-
-
-def _gaussians(call: AttentionCall, device: torch.device) -> Callable[..., Tensor]:
-    generator = torch.Generator(device).manual_seed(0)
-    return lambda *shape: torch.randn(shape, generator=generator, device=device).to(call.dtype)
+    return self_check(
+        step, decode_attention, *arguments, torch.full_like(q, torch.nan), tolerance=_ROUNDING[call.dtype]
+    )
 
 
 def _sample(call: AttentionCall, device: torch.device, like: Operands | None) -> tuple[Operands, Tensor]:
@@ -76,7 +52,7 @@ def _sample(call: AttentionCall, device: torch.device, like: Operands | None) ->
     batch = 1 if call.mask == "packed" else 2
     keys = 256 if call.whole_tiles else 149
     queries = 1 if call.one_query else keys if call.square else 23
-    random = _gaussians(call, device)
+    random, _ = makers(device, call.dtype)
 
     def tensor(index: int, heads: int, tokens: int) -> Tensor:
         shape = (batch, heads, tokens, call.head_dim)
