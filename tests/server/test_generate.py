@@ -97,7 +97,7 @@ def test_reasoning_has_its_own_output_and_a_cut_is_flagged(flow):
     flow.run()
     assert flow.shown(on) == [""] and flow.shown(reasoning[0])[0]
     assert flow.shown(off)[0] and flow.shown(reasoning[1]) == [""]
-    assert any("cut" in warning for warning in flow.shown(on, "warnings"))
+    assert any("truncated" in warning for warning in flow.shown(on, "warnings"))
 
 
 def test_seeds_and_schemas_reach_the_sampler(flow, vlm):
@@ -109,7 +109,7 @@ def test_seeds_and_schemas_reach_the_sampler(flow, vlm):
     flow.run()
     assert flow.shown(one) == flow.shown(same) != flow.shown(other)
     assert json.loads(flow.shown(chosen)[0]) in ("red", "green")
-    assert not any("cut" in warning for warning in flow.shown(chosen, "warnings"))
+    assert not any("truncated" in warning for warning in flow.shown(chosen, "warnings"))
 
 
 def test_a_users_preset_is_listed_and_an_edit_to_it_runs_the_node_again(server, flow, vlm):

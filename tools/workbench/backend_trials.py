@@ -104,8 +104,8 @@ def references_for_kernels(gpu: Any) -> Iterator[None]:
                 stack.callback(sys.modules.pop, name)
             sys.modules[name] = import_module(f"fovea_vlm.kernels.reference.{reference}")
         for target, replacement in {
-            "patches.attention.patch.priority.unsupported": fp32_too,
-            "patches.attention.patch.selector.describe": lambda _: gpu,
+            "patches.attention.priority.unsupported": fp32_too,
+            "patches.attention.selector.describe": lambda _: gpu,
             "kernels.dispatch.triton_problem": lambda _: None,
             "kernels.profiles.attention_tiles.unsupported": fp32_too,
         }.items():

@@ -71,7 +71,8 @@ def test_a_bitsandbytes_folder_runs_through_transformers(tmp_path):
     )
     saved.save_pretrained(edited_copy("qwen3", tmp_path))
     weights = load(tmp_path, "auto")
-    torch.testing.assert_close(logits(weights), saved(input_ids=TOKENS).logits)
+    with torch.no_grad():  # with gradients, bitsandbytes takes another kernel on a CPU that has bf16
+        torch.testing.assert_close(logits(weights), saved(input_ids=TOKENS).logits)
     run = Vlm(weights).run([Request("Hello", max_tokens=3)])
     report = run.report(list(run.in_order()))
     assert (report["precision"], report["decoder"]) == ("bitsandbytes", "stock")

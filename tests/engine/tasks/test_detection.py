@@ -84,9 +84,9 @@ def test_swapped_repeated_and_flat_boxes(qwen, dictate):
 def test_a_cut_answer_keeps_its_whole_boxes_and_is_flagged(qwen, dictate):
     dictate(QWEN | {"label": '{"}'}, {"bbox_2d": [1, 2, 300, 400], "label": "a {long} label " * 4})
     whole, report = find(qwen, max_tokens=400)
-    assert len(whole[0]) == 2 and not any("cut" in note for note in report["notes"])
+    assert len(whole[0]) == 2 and not any("truncated" in note for note in report["notes"])
     found, report = find(qwen, max_tokens=report["replies"][0]["tokens"] - 10)
-    assert found == [[BOX | {"label": '{"}'}]] and any("cut" in note for note in report["notes"])
+    assert found == [[BOX | {"label": '{"}'}]] and any("truncated" in note for note in report["notes"])
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "gemma4_e2b"])
