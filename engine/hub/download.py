@@ -1,23 +1,24 @@
 """Fetches the files that a model needs from the hub.
 
-huggingface-hub supplies the listing, the token, the mirror and the connection. The bytes are copied here, because its
-own download starts a truncated file again from nothing, and cannot be cancelled from its progress bar under Xet.
+The bytes of a model are copied here, because hf_hub_download starts an interrupted file again from nothing, and
+checks no digest. tests/engine/hub/test_hub_internals.py shows both.
 """
 
 import hashlib
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
+import huggingface_hub as hub
 from filelock import FileLock, Timeout
-from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, get_session, hf_hub_url
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx
+from huggingface_hub import errors
 
 from ...errors import FoveaError
+from .hub_internals import build_hf_headers, constants, httpx
 from .model_folders import INDEX, UNFINISHED, WEIGHTS, flaw, is_whole, no_safetensors, shards
 
 Progress = Callable[[int, int], None]
@@ -29,8 +30,7 @@ _ATTEMPTS = 3  # in a row that bring nothing new
 _LISTING_SECONDS = 30
 
 
-@dataclass(frozen=True)
-class _File:
+class _File(NamedTuple):
     name: str
     url: str
     size: int
@@ -40,7 +40,7 @@ class _File:
 def download(hub_id: str, folder: Path | None, check: Callable[[Path], object], progress: Progress) -> Path:
     """Completes `folder`, or without one a snapshot in the hub's cache."""
     repository = Path(constants.HF_HUB_CACHE, "models--" + hub_id.replace("/", "--"))
-    with _explained(hub_id, folder or repository):
+    try:
         # A resumed download keeps to its revision, so that shards of two revisions are never mixed.
         begun = (folder / UNFINISHED).read_text("ascii") if folder and (folder / UNFINISHED).exists() else None
         revision, files = _needed_files(hub_id, begun or None, check)
@@ -57,12 +57,14 @@ def download(hub_id: str, folder: Path | None, check: Callable[[Path], object], 
                 (repository / "refs").mkdir(exist_ok=True)
                 (repository / "refs" / "main").write_text(revision, "ascii")
             (target / UNFINISHED).unlink(missing_ok=True)
+    except (httpx.HTTPError, OSError) as error:
+        raise FoveaError(_explanation(error, hub_id, folder or repository)) from error
     progress(total, total)
     return target
 
 
 def _needed_files(hub_id: str, revision: str | None, check: Callable[[Path], object]) -> tuple[str, list[_File]]:
-    listing = HfApi().model_info(hub_id, revision=revision, files_metadata=True, timeout=_LISTING_SECONDS)
+    listing = hub.HfApi().model_info(hub_id, revision=revision, files_metadata=True, timeout=_LISTING_SECONDS)
     entries = {entry.rfilename: entry for entry in listing.siblings or () if _PLAIN_NAME.fullmatch(entry.rfilename)}
     if not listing.sha or not listing.sha.isalnum():
         raise FoveaError(f"The hub named no revision of {hub_id}. Check HF_ENDPOINT.")
@@ -72,18 +74,16 @@ def _needed_files(hub_id: str, revision: str | None, check: Callable[[Path], obj
     def described(name: str) -> _File:
         if name not in entries:
             raise FoveaError(f"{hub_id} cannot be used: it lacks {name}. Choose a release in transformers' format.")
-        entry, url = entries[name], hf_hub_url(hub_id, name, revision=listing.sha)
-        size = get_hf_file_metadata(url).size if entry.size is None else entry.size  # mirrors list no sizes
+        entry, url = entries[name], hub.hf_hub_url(hub_id, name, revision=listing.sha)
+        size = hub.get_hf_file_metadata(url).size if entry.size is None else entry.size  # mirrors list no sizes
         return _File(name, url, size or 0, entry.lfs.sha256 if entry.lfs else None)
 
-    with tempfile.TemporaryDirectory() as name:  # so that a refused model leaves nothing behind
-        preview = Path(name)
-        (preview / UNFINISHED).parent.mkdir()
-        _fetch(described("config.json"), preview, lambda _: None)
-        check(preview)
+    with tempfile.TemporaryDirectory() as preview:  # so that a refused model leaves nothing behind
+        hub.hf_hub_download(hub_id, described("config.json").name, revision=listing.sha, local_dir=preview)
+        check(Path(preview))
         if WEIGHTS not in entries:
-            _fetch(described(INDEX), preview, lambda _: None)
-        weights = [WEIGHTS] if WEIGHTS in entries else shards(preview)
+            hub.hf_hub_download(hub_id, INDEX, revision=listing.sha, local_dir=preview)
+        weights = [WEIGHTS] if WEIGHTS in entries else shards(Path(preview))
     return listing.sha, [described(name) for name in (*(n for n in entries if n.endswith(_SETTINGS)), *weights)]
 
 
@@ -107,12 +107,8 @@ def _fetch_all(wanted: list[_File], folder: Path, total: int, progress: Progress
     needed = total - done - sum(_size(_part(file, folder)) for file in wanted)
     if needed > (free := shutil.disk_usage(folder).free):
         raise FoveaError(f"The model needs {needed / 1e9:.1f} GB more in {folder}, and {free / 1e9:.1f} GB are free.")
-
-    def advance(position: int) -> None:
-        progress(done + position, total)
-
     for file in wanted:
-        _fetch(file, folder, advance)
+        _fetch(file, folder, lambda position: progress(done + position, total))  # noqa: B023 (not kept)
         done += file.size
 
 
@@ -137,13 +133,11 @@ def _fetch(file: _File, folder: Path, advance: Callable[[int], None]) -> None:
 
 
 def _append(file: _File, part: Path, advance: Callable[[int], None]) -> None:
-    headers = build_hf_headers() | {"Accept-Encoding": "identity"}
-    if had := _size(part):
-        headers["Range"] = f"bytes={had}-"
-    with get_session().stream("GET", file.url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as response:
-        hf_raise_for_status(response)
-        with open(part, "ab" if response.status_code == 206 else "wb") as output:  # a proxy may ignore the range
-            for chunk in response.iter_bytes(_CHUNK_BYTES):
+    headers = build_hf_headers() | {"Accept-Encoding": "identity", "Range": f"bytes={_size(part)}-"}
+    with hub.get_session().stream("GET", file.url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as reply:
+        hub.hf_raise_for_status(reply)
+        with open(part, "ab" if reply.status_code == 206 else "wb") as output:  # a proxy may ignore the range
+            for chunk in reply.iter_bytes(_CHUNK_BYTES):
                 output.write(chunk)
                 advance(output.tell())
 
@@ -165,47 +159,37 @@ def _size(path: Path) -> int:
     return path.stat().st_size if path.exists() else 0
 
 
-@contextmanager
-def _locked(folder: Path, tick: Callable[[], None]) -> Iterator[None]:
+def _locked(folder: Path, tick: Callable[[], None]) -> AbstractContextManager[object]:
     """Waits for any other program that is downloading the same model."""
-    lock = FileLock(folder / UNFINISHED.parent / "lock")
-    while not lock.is_locked:
+    while True:
         tick()
         with suppress(Timeout):
-            lock.acquire(timeout=0.5)
-    try:
-        yield
-    finally:
-        lock.release()
+            return FileLock(folder / UNFINISHED.parent / "lock").acquire(timeout=0.5)
 
 
-@contextmanager
-def _explained(hub_id: str, folder: Path) -> Iterator[None]:
+def _explanation(error: BaseException, hub_id: str, folder: Path) -> str:
     log_in = "log in with `hf auth login`, or set HF_TOKEN to a token from https://huggingface.co/settings/tokens"
-    try:
-        yield
-    except errors.GatedRepoError as error:
-        raise FoveaError(
-            f"{hub_id} is gated. Accept its licence at https://huggingface.co/{hub_id}, then {log_in}."
-        ) from error
-    except errors.RepositoryNotFoundError as error:
-        raise FoveaError(
-            f"There is no model {hub_id} on disk or on the hub. Check its spelling. If it is private, {log_in}."
-        ) from error
-    except errors.RevisionNotFoundError as error:
-        raise FoveaError(f"{hub_id} was replaced during its download. Delete {folder} and run again.") from error
-    except errors.OfflineModeIsEnabled as error:
-        raise FoveaError(
-            f"{hub_id} is not whole on disk, and HF_HUB_OFFLINE forbids a download. Unset it, or copy the model here."
-        ) from error
-    except errors.HfHubHTTPError as error:
-        status = error.response.status_code
-        cure = f"Check that you may use it, and {log_in}" if status in (401, 403) else "Run again later to resume"
-        raise FoveaError(f"The hub refused {hub_id} with HTTP status {status}. {cure}.") from error
-    except httpx.HTTPError as error:
-        raise FoveaError(
-            f"{hub_id} is not whole on disk, and the hub cannot be reached ({error}). "
-            "Check the connection, or set HF_ENDPOINT to a mirror. The next run resumes the download."
-        ) from error
-    except OSError as error:
-        raise FoveaError(f"{hub_id} cannot be saved in {folder}: {error}. Free or unlock that folder.") from error
+    match error:
+        case errors.LocalEntryNotFoundError() if error.__cause__:  # hf_hub_download's wrapping of a failed request
+            return _explanation(error.__cause__, hub_id, folder)
+        case errors.GatedRepoError():
+            return f"{hub_id} is gated. Accept its licence at https://huggingface.co/{hub_id}, then {log_in}."
+        case errors.RepositoryNotFoundError():
+            return f"There is no model {hub_id} on disk or on the hub. Check its spelling. If it is private, {log_in}."
+        case errors.RevisionNotFoundError():
+            return f"{hub_id} was replaced during its download. Delete {folder} and run again."
+        case errors.OfflineModeIsEnabled():
+            return (
+                f"{hub_id} is not whole on disk, and HF_HUB_OFFLINE forbids a download. "
+                "Unset it, or copy the model here."
+            )
+        case errors.HfHubHTTPError():
+            status = error.response.status_code
+            cure = f"Check that you may use it, and {log_in}" if status in (401, 403) else "Run again later to resume"
+            return f"The hub refused {hub_id} with HTTP status {status}. {cure}."
+        case httpx.HTTPError():
+            return (
+                f"{hub_id} is not whole on disk, and the hub cannot be reached ({error}). "
+                "Check the connection, or set HF_ENDPOINT to a mirror. The next run resumes the download."
+            )
+    return f"{hub_id} cannot be saved in {folder}: {error}. Free or unlock that folder."

@@ -5,11 +5,10 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from huggingface_hub import constants
-
 from ...errors import FoveaError
 from .catalogue import CATALOGUE
 from .download import Progress, download
+from .hub_internals import constants
 from .model_folders import UNFINISHED, flaw
 
 _HUB_ID = re.compile(r"(?!.*(\.\.|--))\w([\w.-]*\w)?/\w([\w.-]*\w)?", re.ASCII)

@@ -22,6 +22,7 @@ class MockHub(ThreadingHTTPServer):
         self.bytes_per_connection: int | None = None
         self.garbles = False
         self.status: int | None = None  # the answer to everything
+        self.file_status: int | None = None  # the answer to every request for a file
         self.requests = 0
         self.fetched: list[tuple[str, int]] = []  # file and first byte
 
@@ -59,10 +60,12 @@ class _Handler(BaseHTTPRequestHandler):
         elif path.startswith("/api/"):
             siblings = [self._entry(*file) for file in revisions[commit].items()]
             self._send(200, {}, json.dumps({"id": f"{owner}/{name}", "sha": commit, "siblings": siblings}).encode())
+        elif self.server.file_status:
+            self._send(self.server.file_status, {})
         elif self.server.token and self.headers["Authorization"] != f"Bearer {self.server.token}":
             self._send(401, {"X-Error-Code": "GatedRepo"})
         else:
-            self._send_file(rest[2], revisions[commit][rest[2]])
+            self._send_file(rest[2], commit, revisions[commit][rest[2]])
 
     def do_HEAD(self) -> None:
         self.do_GET()
@@ -75,15 +78,16 @@ class _Handler(BaseHTTPRequestHandler):
                 entry["lfs"] = {"size": len(content), "sha256": hashlib.sha256(content).hexdigest(), "pointerSize": 1}
         return entry
 
-    def _send_file(self, name: str, content: bytes) -> None:
+    def _send_file(self, name: str, commit: str, content: bytes) -> None:
         hub = self.server
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(content).hexdigest()}"'}
         start = int(self.headers["Range"][6:-1]) if self.headers["Range"] and hub.honours_ranges else 0
         if self.command == "GET":
             hub.fetched.append((name, start))
         if hub.garbles and name.endswith(".safetensors"):
             content = content[:-1] + bytes([content[-1] ^ 1])
         sent = content[start : hub.hangs_up_at][: hub.bytes_per_connection]
-        self._send(206 if start else 200, {"Content-Length": str(len(content) - start)}, sent)
+        self._send(206 if start else 200, headers | {"Content-Length": str(len(content) - start)}, sent)
 
     def _send(self, status: int, headers: dict[str, str], body: bytes = b"") -> None:
         self.send_response(status)
