@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 from comfy_api.latest import io
 
 from ..engine.runtime.sizing import MOST_ROWS
+from .comfy_internals import watch_for_cancel
 from .display import as_json, panel, summary_of
 from .folders import dataset_folder
 from .inputs import ask_inputs, report_output, request_from, tune_inputs, vlm_input
-from .live import Live, watch_for_cancel
+from .live import Live
 from .residency import claim_gpu
 
 if TYPE_CHECKING:

@@ -13,9 +13,9 @@ def as_json(value: Any) -> str:
 def summary_of(report: dict[str, Any]) -> str:
     """Such as "163 tok/s · vision rdna4_h72 · prefill sdpa"."""
     parts = [f"{report['tokens_per_second']:.0f} tok/s"] if report["tokens_per_second"] else []
-    for label, phase in (("vision", "vision"), ("prefill", "prefill")):
+    for phase in ("vision", "prefill"):
         if kernels := report["attention"][phase]:
-            parts.append(f"{label} {' + '.join(kernels)}")
+            parts.append(f"{phase} {' + '.join(kernels)}")
     return " · ".join(parts)
 
 

@@ -3,16 +3,14 @@
 import asyncio
 import logging
 
-import comfy.model_management
 from aiohttp import web
 from comfy_api.latest import ComfyExtension, io
-from server import PromptServer
 
 from ..kernels import custom_ops
 from .caption_folder import FoveaCaptionFolder
+from .comfy_internals import PromptServer, default_device, register_folders
 from .compare_backends import FoveaCompareBackends
 from .detect import FoveaDetect
-from .folders import register_folders
 from .generate import FoveaGenerate
 from .load_model import FoveaLoadModel
 from .versions import library_problem
@@ -35,4 +33,4 @@ async def _backends(_: web.Request) -> web.Response:
     from ..patches.attention.priority import availability
 
     # The first call compiles a kernel, which must not stall the server.
-    return web.json_response(await asyncio.to_thread(availability, comfy.model_management.get_torch_device()))
+    return web.json_response(await asyncio.to_thread(availability, default_device()))

@@ -1,40 +1,19 @@
-"""Where models, presets and datasets may be."""
+"""Finds the dataset folder that a user typed."""
 
 import os
 import re
 from pathlib import Path
 
-import folder_paths
-
 from ..errors import FoveaError
+from .comfy_internals import dataset_roots
 
 _PASTED_AROUND = " \t\r\n\xa0\ufeff\u202a\u202c"  # Windows' Properties dialog adds the last two, which are invisible
-
-
-def register_folders() -> None:
-    folder_paths.add_model_folder_path("LLM", os.path.join(folder_paths.models_dir, "LLM"))
-
-
-def model_roots() -> list[Path]:
-    """Downloads go into the first."""
-    return [Path(root) for root in folder_paths.get_folder_paths("LLM")]
-
-
-def preset_folder() -> Path:
-    return Path(folder_paths.get_user_directory(), "fovea", "presets")
 
 
 def dataset_folder(typed: str) -> Path:
     """The folder that a user means. Anyone who can queue a workflow can type this, so it stays under known roots."""
     name = re.sub(r"^(['\"])(.*)\1$", r"\2", typed.strip(_PASTED_AROUND)).replace("\\", "/")
-    roots = [
-        Path(os.path.abspath(root))
-        for root in (
-            folder_paths.get_input_directory(),
-            folder_paths.get_output_directory(),
-            *folder_paths.get_folder_paths("datasets"),
-        )
-    ]
+    roots = dataset_roots()
     real_roots = [root.resolve() for root in roots]
     places = ", ".join(map(str, roots))
     if not name:

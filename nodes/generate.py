@@ -12,8 +12,8 @@ from comfy_api.latest import Input, io
 from ..engine.chat.presets import prompt_for
 from ..engine.request import Reply, Request, Turn
 from ..errors import FoveaError
+from .comfy_internals import preset_folder
 from .display import as_json, panel, summary_of
-from .folders import preset_folder
 from .inputs import HistoryWire, ask_inputs, report_output, request_from, tune_inputs, vlm_input
 from .live import LiveAnswers
 from .media import LazyImages, audio_of, clip_of, frames_of, video_of

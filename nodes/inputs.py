@@ -7,7 +7,7 @@ from comfy_api.latest import io
 from ..engine import limits
 from ..engine.chat.presets import presets, prompt_for
 from ..engine.request import Request
-from .folders import preset_folder
+from .comfy_internals import preset_folder
 
 VlmWire = io.Custom("FOVEA_VLM")
 HistoryWire = io.Custom("FOVEA_HISTORY")

@@ -5,9 +5,7 @@ from __future__ import annotations
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from comfy.model_management import throw_exception_if_processing_interrupted as stop_if_cancelled
-from comfy.utils import ProgressBar
-from server import PromptServer
+from .comfy_internals import ProgressBar, PromptServer, watch_for_cancel
 
 if TYPE_CHECKING:
     from ..engine.chat.answer import Answer
@@ -23,7 +21,7 @@ class Live:
 
     def due(self) -> bool:
         """Stop if the user has cancelled. Else say whether it is time to `show`: tokens come far too often."""
-        stop_if_cancelled()
+        watch_for_cancel()
         return monotonic() >= self._next_refresh
 
     def show(self, text: str, done: int, total: int) -> None:
@@ -53,7 +51,3 @@ class LiveAnswers(Live):
             if self._followed is None or self._followed.finish_reason:
                 self._followed = answer
             self.show(self._followed.text or self._followed.reasoning, self._done, self._total)
-
-
-def watch_for_cancel(*_: object) -> None:
-    stop_if_cancelled()

@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any
 
-import comfy.model_management
 import torch
 from comfy_api.latest import io
 
@@ -12,11 +11,11 @@ from ..engine.hub.model_folders import local_models
 from ..engine.loading.precision_names import PRECISIONS
 from ..errors import FoveaError
 from ..patches.attention.names import CHOICES
+from .comfy_internals import capacity, default_device, make_room, model_roots, watch_for_cancel
 from .display import panel
-from .folders import model_roots
 from .inputs import VlmWire
-from .live import Live, watch_for_cancel
-from .residency import capacity, make_room, manage
+from .live import Live
+from .residency import manage
 from .revisions import remember, revision
 from .versions import library_problem
 
@@ -116,7 +115,7 @@ class FoveaLoadModel(io.ComfyNode):
         from ..engine.vlm import Vlm
 
         name = hub_id.strip() or model
-        place = comfy.model_management.get_torch_device() if device == "auto" else resolve_device(device)
+        place = default_device() if device == "auto" else resolve_device(device)
         live = Live(cls.hidden.unique_id)
 
         def show_download(done: int, total: int) -> None:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
-import comfy.model_management
 import torch
-from comfy.model_patcher import ModelPatcher
+
+from .comfy_internals import ModelPatcher, load_whole
 
 if TYPE_CHECKING:
     from ..engine.loading.weights import Weights
@@ -58,29 +58,11 @@ def manage(vlm: Vlm, device: torch.device) -> None:
         _patchers[id(weights)] = patcher
         if weights.on_device:
             patcher.partially_load()  # moves nothing, and spares others an eviction
-        comfy.model_management.load_models_gpu([patcher], force_full_load=True)
+        load_whole(patcher)
     # ComfyUI holds patchers weakly, and its cache looks for this attribute.
     vars(vlm)["patcher"] = patcher
 
 
-def capacity(device: torch.device) -> int | None:
-    """The bytes that a model could have once ComfyUI has evicted everything else, less what --reserve-vram keeps."""
-    if device.type != "cuda":
-        return None
-    from ..engine.loading.devices import capacity_of
-
-    # Dynamic VRAM holds its models outside torch's allocator, where they look like another program's.
-    paged = [model for model in comfy.model_management.loaded_models() if model is not None and model.is_dynamic()]
-    room = capacity_of(device) + sum(model.loaded_size() for model in paged if model.load_device == device)
-    return int(room - comfy.model_management.extra_reserved_memory())
-
-
-def make_room(device: torch.device, size: int) -> None:
-    comfy.model_management.free_memory(size + comfy.model_management.extra_reserved_memory(), device)
-
-
 def claim_gpu(vlm: Vlm, request: Request, count: int = 1) -> None:
     """Bring the weights back if they were offloaded, with room beside them for `count` such requests."""
-    patcher = _patchers[id(vlm.weights)]
-    room = vlm.working_bytes(request, count)
-    comfy.model_management.load_models_gpu([patcher], memory_required=room, force_full_load=True)
+    load_whole(_patchers[id(vlm.weights)], vlm.working_bytes(request, count))

@@ -1,0 +1,57 @@
+"""What Fovea takes from ComfyUI outside comfy_api. Only versions.py, which must load on any ComfyUI, takes more."""
+
+import os
+from pathlib import Path
+
+import folder_paths
+import torch
+from comfy import model_management
+from comfy.model_patcher import ModelPatcher as ModelPatcher
+from comfy.utils import ProgressBar as ProgressBar  # comfy_api's set_progress sends API clients no "progress" event
+from server import PromptServer as PromptServer
+
+
+def register_folders() -> None:
+    folder_paths.add_model_folder_path("LLM", os.path.join(folder_paths.models_dir, "LLM"))
+
+
+def model_roots() -> list[Path]:
+    """Downloads go into the first."""
+    return [Path(root) for root in folder_paths.get_folder_paths("LLM")]
+
+
+def preset_folder() -> Path:
+    return Path(folder_paths.get_user_directory(), "fovea", "presets")
+
+
+def dataset_roots() -> list[Path]:
+    own = folder_paths.get_input_directory(), folder_paths.get_output_directory()
+    return [Path(os.path.abspath(root)) for root in (*own, *folder_paths.get_folder_paths("datasets"))]
+
+
+def watch_for_cancel(*_: object) -> None:
+    model_management.throw_exception_if_processing_interrupted()
+
+
+def default_device() -> torch.device:
+    return model_management.get_torch_device()
+
+
+def capacity(device: torch.device) -> int | None:
+    """The bytes that a model could have once ComfyUI has evicted everything else, less what --reserve-vram keeps."""
+    if device.type != "cuda":
+        return None
+    from ..engine.loading.devices import capacity_of
+
+    # Dynamic VRAM holds its models outside torch's allocator, where they look like another program's.
+    paged = [model for model in model_management.loaded_models() if model is not None and model.is_dynamic()]
+    room = capacity_of(device) + sum(model.loaded_size() for model in paged if model.load_device == device)
+    return int(room - model_management.extra_reserved_memory())
+
+
+def make_room(device: torch.device, size: int) -> None:
+    model_management.free_memory(size + model_management.extra_reserved_memory(), device)
+
+
+def load_whole(patcher: ModelPatcher, room_beside: int = 0) -> None:
+    model_management.load_models_gpu([patcher], memory_required=room_beside, force_full_load=True)
