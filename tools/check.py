@@ -1,18 +1,27 @@
 """Run the project's checks, after installing what they need into .fovea/."""
 
 import argparse
+import hashlib
 import shutil
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+from workbench.chromium import ensure_browser
 from workbench.comfyui import pinned_comfyui
 from workbench.environment import OLDEST, overlay, python_with, with_path
 from workbench.pack import ROOT, WORK, copy_pack
 
-# What leans on transformers' internals. With --full, everything but the server runs on the oldest versions.
-MODEL_TESTS = ["tests/engine/test_families.py", "tests/patches", "tests/prompts"]
+# What leans on the libraries' internals. With --full, everything but the server runs on the oldest versions.
+MODEL_TESTS = [
+    "tests/engine/families",
+    "tests/engine/chat",
+    "tests/engine/loading/test_loading.py",
+    "tests/engine/loading/test_prequantised.py",
+    "tests/patches",
+    "tests/engine/hub/test_hub_internals.py",
+]
 
 
 def lint(python: Path, full: bool) -> bool:
@@ -22,7 +31,8 @@ def lint(python: Path, full: bool) -> bool:
 
 def types(python: Path, full: bool) -> bool:
     # mypy names a package after its folder, so it reads a copy in a folder of the right name.
-    stage = WORK / "typecheck"
+    # Each checkout has its own, since worktrees may share .fovea/.
+    stage = WORK / "typecheck" / f"{ROOT.name}-{hashlib.sha256(bytes(ROOT)).hexdigest()[:8]}"
     copy_pack(stage / "fovea_vlm")
     for folder in ("tools", "benchmarks"):
         shutil.rmtree(stage / folder, ignore_errors=True)
@@ -56,6 +66,8 @@ def main() -> int:
     parser.add_argument("--only", nargs="+", choices=list(STEPS), default=list(STEPS), help="the steps to run")
     options = parser.parse_args()
     python = python_with("checks")
+    if "tests" in options.only:
+        ensure_browser(python)
     verdicts = {}
     for name in options.only:
         print(f"\n== {name}", flush=True)

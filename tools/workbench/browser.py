@@ -1,14 +1,15 @@
 """ComfyUI's real page in Chromium."""
 
-import shutil
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from playwright.sync_api import Page, Route, sync_playwright
+from playwright.sync_api import Browser, Page, Playwright, Route, sync_playwright
 
+from .chromium import installed_browser
 from .server import Server
 
 _FLAGS = [
@@ -34,13 +35,10 @@ _WIDGET_CENTRE = """([type, name]) => {
 @contextmanager
 def comfyui_page(server: Server, frontend: Path | None = None) -> Iterator[Page]:
     """`frontend` is a folder with another comfyui-frontend-package, which is shown with Vue nodes."""
-    chromium = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome", "chrome"))), None)
-    if chromium is None:
-        raise RuntimeError("The page tests need Chromium on the PATH (on Debian: apt-get install chromium).")
     settings = {"TutorialCompleted": True, "Minimap.Visible": False, "VueNodes.Enabled": frontend is not None}
     server.fetch("/api/settings", {f"Comfy.{name}": value for name, value in settings.items()})
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=_FLAGS)
+        browser = _launch(playwright)
         page = browser.new_page(viewport={"width": 1400, "height": 900}, permissions=_PERMISSIONS)
         page.set_default_timeout(120_000)
         if frontend:
@@ -51,6 +49,15 @@ def comfyui_page(server: Server, frontend: Path | None = None) -> Iterator[Page]
         page.wait_for_function("window.app?.extensionManager?.workflow?.activeWorkflow")
         yield page
         browser.close()
+
+
+def _launch(playwright: Playwright) -> Browser:
+    # Playwright's own comes first: it is downloaded when the installed one does not start.
+    own = playwright.chromium.executable_path
+    program = own if os.path.exists(own) else installed_browser()
+    if program is None:
+        raise RuntimeError("No Chromium, Chrome or Edge was found. `python tools/check.py` gets one.")
+    return playwright.chromium.launch(executable_path=program, args=_FLAGS)
 
 
 def _serve(static: Path, route: Route) -> None:
@@ -79,3 +86,8 @@ def open_dropdown(page: Page, node_type: str, widget: str) -> None:
         page.get_by_role("combobox", name=widget, exact=True).click()
     else:
         page.mouse.click(*page.wait_for_function(_WIDGET_CENTRE, arg=[node_type, widget]).json_value())
+
+
+if __name__ == "__main__":  # the trial start of chromium.ensure_browser
+    with sync_playwright() as trial:
+        _launch(trial).close()
