@@ -21,8 +21,7 @@ _CHECKED_ROWS = 256
 
 def triton_namesake(reference: Operation) -> Operation:
     module = import_module(f".triton.{reference.__module__.rpartition('.')[2]}", __package__)
-    kernel: Operation = getattr(module, reference.__name__)
-    return kernel
+    return getattr(module, reference.__name__)
 
 
 def mismatch(reference: Operation, *arguments: Any) -> str | None:
@@ -41,8 +40,7 @@ def _first_rows(arguments: tuple[Any, ...]) -> list[Any]:
 def _variant(value: Any) -> Hashable:
     if isinstance(value, torch.Tensor):
         return value.dtype, value.shape[-1]
-    variant: Hashable = getattr(value, "variant", value)
-    return variant
+    return getattr(value, "variant", value)
 
 
 class Kernels:

@@ -1,6 +1,7 @@
 """Times every attention backend on the user's own GPU, model and image."""
 
 from contextlib import closing
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -13,7 +14,7 @@ from ...kernels.profiles.gpu import describe
 from ...patches.attention.names import CHOICES
 from ...patches.attention.priority import cannot_run
 from ..request import Request
-from ..runtime.generation import Watch
+from ..runtime.context import Watch
 from ..vlm import Vlm
 from .machine import machine_facts
 
@@ -34,7 +35,9 @@ def compare_backends(vlm: Vlm, image: Image, watch: Watch | None = None) -> dict
             continue
         candidate = Vlm(weights, attention=choice, decoder=vlm.decoder)
         try:
-            results[choice] = _measure(candidate, request, _numbered(watch, number))
+            results[choice] = _measure(
+                candidate, request, watch and partial(lambda n, _, answer: watch(n, answer), number)
+            )
             logits[choice] = candidate.prompt_logits(request).cpu()
         except (FoveaError, torch.OutOfMemoryError) as error:
             results[choice] = {"not_run": str(error)}
@@ -55,10 +58,6 @@ def compare_backends(vlm: Vlm, image: Image, watch: Watch | None = None) -> dict
         "reference": reference,
         "backends": results,
     }
-
-
-def _numbered(watch: Watch | None, number: int) -> Watch | None:
-    return None if watch is None else lambda _, answer: watch(number, answer)
 
 
 def _measure(vlm: Vlm, request: Request, watch: Watch | None) -> dict[str, Any]:

@@ -38,8 +38,7 @@ class Reader:
 
     def tensor(self, module: nn.Module, name: str) -> Tensor:
         self._read.add((module, name))
-        weight: Tensor = getattr(module, name).detach()
-        return weight
+        return getattr(module, name).detach()
 
     def unread(self) -> list[str]:
         return [

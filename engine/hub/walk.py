@@ -10,9 +10,5 @@ def walk(
 ) -> Iterator[tuple[Path, list[str]]]:
     """Each folder with its file names. `enter` decides on every subfolder, linked ones too."""
     for folder, children, files in os.walk(root, onerror=on_error, followlinks=True):
-        children[:] = [name for name in _visible(children) if enter(Path(folder, name))]
-        yield Path(folder), _visible(files)
-
-
-def _visible(names: list[str]) -> list[str]:
-    return sorted(name for name in names if not name.startswith("."))
+        children[:] = [name for name in sorted(children) if name[0] != "." and enter(Path(folder, name))]
+        yield Path(folder), sorted(name for name in files if name[0] != ".")

@@ -14,7 +14,6 @@ from ..families.reader import Declined
 from ..loading.weights import Weights
 from ..request import Reply, Request
 from .context import Context, Outcome
-from .context import Watch as Watch
 from .fallback import answer_each
 from .request_queue import RequestQueue
 from .runner import Runner

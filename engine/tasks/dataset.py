@@ -20,7 +20,7 @@ from ..request import Reply, Request
 from .dataset_files import Survey, about_file, survey
 
 if TYPE_CHECKING:
-    from ..runtime.generation import Watch
+    from ..runtime.context import Watch
     from ..vlm import Vlm
 
 _PUNCTUATION = ",.;:!?，。、；：！？"  # noqa: RUF001

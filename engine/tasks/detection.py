@@ -16,7 +16,7 @@ from ..request import Reply, Request
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-    from ..runtime.generation import Watch
+    from ..runtime.context import Watch
     from ..vlm import Vlm
 
 _GRID = 1000

@@ -16,16 +16,8 @@ def suits(call: AttentionCall) -> bool:
     return call.gpu.sm >= 80 and call.dtype != torch.float32
 
 
-def matmul_step(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    lengths: Tensor,
-    scale: float,
-    sinks: Tensor | None,
-    scratch: Tensor,
-    out: Tensor,
-) -> None:
+def matmul_step(q: Tensor, k_cache: Tensor, v_cache: Tensor, lengths: Tensor, scale: float, *rest: Tensor) -> None:
+    sinks, _, out = rest
     assert sinks is None
     rows, kv_heads, slots, dim = k_cache.shape
     scores = torch.bmm(q.reshape(rows * kv_heads, -1, dim), k_cache.flatten(0, 1).mT, out_dtype=torch.float32)

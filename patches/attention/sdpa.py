@@ -1,6 +1,7 @@
 """torch's scaled_dot_product_attention, steered away from its slow cases."""
 
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -64,17 +65,9 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, ca
         torch.backends.cuda.enable_cudnn_sdp(allowed)
 
 
-def sdpa_step(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    lengths: Tensor,
-    scale: float,
-    sinks: Tensor | None,
-    scratch: Tensor,
-    out: Tensor,
-) -> None:
+def sdpa_step(q: Tensor, k_cache: Tensor, v_cache: Tensor, lengths: Tensor, scale: float, *rest: Any) -> None:
     """`decode_attention` for the fast decoder, on SDPA."""
+    sinks, scratch, out = rest
     if sinks is not None:
         return decode_attention(q, k_cache, v_cache, lengths, scale, sinks, scratch, out)
     seen = torch.arange(k_cache.shape[2], device=q.device) < lengths[:, None, None, None]

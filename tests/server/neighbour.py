@@ -142,7 +142,7 @@ def kernels():
 
 
 def is_ours(thing):
-    return type(thing).__module__.endswith(".engine.weights")  # torchvision has a class of that name too
+    return type(thing).__module__.endswith(".engine.loading.weights")  # torchvision has a class of that name too
 
 
 def vram():

@@ -30,7 +30,7 @@ def publish(hub, hub_id):
 def test_loading_the_pack_imports_no_model_code(server):
     own = {name.partition(PACK_FOLDER)[2] for name in server.modules_at_start}
     assert ".nodes.generate" in own
-    assert not own & {".engine.vlm", ".engine.load", ".kernels.triton"}
+    assert not own & {".engine.vlm", ".engine.loading.load", ".kernels.triton"}
     assert not [name for name in server.modules_at_start if "modeling_qwen" in name or "modeling_gemma" in name]
 
 
