@@ -7,7 +7,6 @@ import io
 import json
 import os
 import sys
-import time
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import fields, replace
@@ -16,13 +15,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .cli_flags import CUSTOM_SAMPLING, parser
+from .cli_model import load_model
+from .cli_parts import Status
 from .engine.chat.presets import prompt_for
 from .engine.request import Clip, Request
 from .engine.tasks.dataset_files import VIDEOS, about_file, survey
 from .errors import FoveaError
 
 if TYPE_CHECKING:
-    from .engine.vlm import Vlm
+    pass
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -51,7 +52,7 @@ def _describe(flags: argparse.Namespace) -> int:
     _check_report_file(flags.report)
     names = [f"{file}: " for file in flags.files] if len(requests) > 1 else [""]
     outcomes, shown = {}, 0
-    with closing(_load(flags).run(requests)) as run:
+    with closing(load_model(flags).run(requests)) as run:
         for index, outcome in run:
             outcomes[index] = outcome
             while shown in outcomes:
@@ -96,13 +97,13 @@ def _caption(flags: argparse.Namespace) -> int:
     question = _question(flags)
     survey(flags.folder, flags.existing, flags.recursive)  # a wrong path should not cost a download
     _check_report_file(flags.report)
-    status = _Status()
+    status = Status()
 
     def show(done: int, total: int, seconds_left: float) -> None:
         status.show(f"{done} of {total}, {timedelta(seconds=round(seconds_left))} left", done == total)
 
     options = {name: getattr(flags, name) for name in ("prefix", "suffix", "existing", "recursive", "batch_size")}
-    report = caption_folder(_load(flags), flags.folder, question, progress=show, **options)
+    report = caption_folder(load_model(flags), flags.folder, question, progress=show, **options)
     for failure in report["failed"]:
         _say(f"{failure['file']}: {failure['reason']}")
     _conclude(report, flags)
@@ -140,22 +141,6 @@ def _question(flags: argparse.Namespace) -> Request:
     return Request(**values)
 
 
-def _load(flags: argparse.Namespace) -> Vlm:
-    from .engine.hub.resolve import resolve
-    from .engine.loading.devices import resolve_device
-    from .engine.loading.precision import plan
-    from .engine.vlm import load
-
-    device, status = resolve_device(flags.device), _Status()
-
-    def show(done: int, total: int) -> None:
-        status.show(f"Downloading {flags.model}: {done / 1e9:.2f} of {total / 1e9:.2f} GB", done == total)
-
-    resolve(flags.model, check=lambda config: plan(config, flags.precision, device), progress=show)
-    names = ("attention", "precision", "vision_attention", "decoder", "device", "strict")
-    return load(flags.model, **{name: getattr(flags, name) for name in names})
-
-
 def _check_report_file(file: Path | None) -> None:
     """`--report *.png`, typed as if it were a switch, must not cost a photo."""
     if file and not os.path.isdir(file.parent):
@@ -182,17 +167,3 @@ def _as_json(value: dict[str, Any]) -> str:
 
 def _say(text: str) -> None:
     print(f"fovea: {text}", file=sys.stderr)
-
-
-class _Status:
-    """One line that is rewritten on a terminal, and a line now and then in a log."""
-
-    def __init__(self) -> None:
-        self._due = 0.0
-        self._text = ""
-
-    def show(self, text: str, last: bool) -> None:
-        live = sys.stderr.isatty()
-        if text != self._text and (last or time.monotonic() >= self._due):
-            print(text.ljust(len(self._text)), end="\r" if live and not last else "\n", file=sys.stderr, flush=True)
-            self._due, self._text = time.monotonic() + (0.2 if live else 10), text

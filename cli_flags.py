@@ -3,15 +3,13 @@
 import argparse
 import glob
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from .cli_model import add_model_flags
+from .cli_parts import choice, flag
 from .engine.chat.presets import presets
-from .engine.hub.catalogue import DEFAULT_MODEL
-from .engine.loading.precision_names import PRECISIONS
 from .engine.request import Request
-from .patches.attention.names import CHOICES
 
 CUSTOM_SAMPLING = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
 
@@ -22,42 +20,32 @@ def parser() -> argparse.ArgumentParser:
 
     describe = commands.add_parser("describe", help="print an answer about each image or video")
     describe.add_argument("files", nargs="*", action=_Files, metavar="FILE", help="none asks about text alone")
-    _choice(describe, "batch_mode", ("each", "together", "video"), "one answer each, one for all, or as a clip")
-    _flag(describe, "fps", 24.0, "the frame rate under --batch-mode video")
+    choice(describe, "batch_mode", ("each", "together", "video"), "one answer each, one for all, or as a clip")
+    flag(describe, "fps", 24.0, "the frame rate under --batch-mode video")
 
     caption = commands.add_parser("caption", help="write name.txt beside each image and video in a folder")
     caption.add_argument("folder", type=_path, metavar="FOLDER")
-    _flag(caption, "prefix", "", "put before every caption, such as a trigger word")
-    _flag(caption, "suffix", "", "put after every caption")
-    _choice(caption, "existing", ("skip", "overwrite"), "for files that have a caption")
+    flag(caption, "prefix", "", "put before every caption, such as a trigger word")
+    flag(caption, "suffix", "", "put after every caption")
+    choice(caption, "existing", ("skip", "overwrite"), "for files that have a caption")
     caption.add_argument("--recursive", action="store_true", help="caption the subfolders too")
-    _flag(caption, "batch_size", 0, "files at once; 0 follows the free memory")
+    flag(caption, "batch_size", 0, "files at once; 0 follows the free memory")
 
     for command in (describe, caption):
         command.add_argument("--report", type=_path, metavar="FILE", help="write the JSON report here")
-        _add_model_flags(command.add_argument_group("model"))
+        add_model_flags(command.add_argument_group("model"))
         _add_question_flags(command.add_argument_group("question"))
 
     doctor = commands.add_parser("doctor", help="check every kernel on this machine, with no model")
-    _flag(doctor, "device", "auto", "auto, cpu or gpu:N")
+    flag(doctor, "device", "auto", "auto, cpu or gpu:N")
     return top
-
-
-def _add_model_flags(group: argparse._ActionsContainer) -> None:
-    _flag(group, "model", DEFAULT_MODEL, "a folder, or a hub id, which is downloaded once")
-    _choice(group, "attention", CHOICES, "the attention backend")
-    _choice(group, "precision", PRECISIONS, "of the weights")
-    _choice(group, "vision_attention", ("same", *CHOICES), "another backend for the vision encoder")
-    _choice(group, "decoder", ("auto", "stock"), "stock is transformers' generate")
-    _flag(group, "device", "auto", "auto, cpu or gpu:N")
-    group.add_argument("--strict", action="store_true", help="stop where the chosen attention cannot run")
 
 
 def _add_question_flags(group: argparse._ActionsContainer) -> None:
     ids = presets(None)
-    _flag(group, "preset", ids[0], f"{', '.join(ids)}, or your own .txt file")
-    _choice(group, "sampling", ("model", "greedy", "custom"), "the maker's settings, none, or the five below")
-    _choice(group, "thinking", ("auto", "on", "off"), "whether the model reasons first")
+    flag(group, "preset", ids[0], f"{', '.join(ids)}, or your own .txt file")
+    choice(group, "sampling", ("model", "greedy", "custom"), "the maker's settings, none, or the five below")
+    choice(group, "thinking", ("auto", "on", "off"), "whether the model reasons first")
     for name, text in {
         "prompt": "your own question, in place of the preset",
         "system_prompt": "standing instructions",
@@ -69,16 +57,7 @@ def _add_question_flags(group: argparse._ActionsContainer) -> None:
         "json_schema": "a JSON Schema for the answer, or a .json file that holds one",
         **dict.fromkeys(CUSTOM_SAMPLING, "for custom sampling"),
     }.items():
-        _flag(group, name, getattr(Request, name), text)
-
-
-def _flag(group: argparse._ActionsContainer, name: str, default: Any, text: str, **options: Any) -> None:
-    text += f" (default: {default})" if default != "" else ""
-    group.add_argument("--" + name.replace("_", "-"), type=type(default), default=default, help=text, **options)
-
-
-def _choice(group: argparse._ActionsContainer, name: str, choices: Sequence[str], text: str) -> None:
-    _flag(group, name, choices[0], text, choices=choices)
+        flag(group, name, getattr(Request, name), text)
 
 
 def _path(typed: str) -> Path:

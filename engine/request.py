@@ -64,6 +64,11 @@ class Request:
     top_k: int = 20
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    instructions: str = ""
+    start_with: str = ""
+    banned_phrases: str | Sequence[str] = ""  # as text, one a line
+    presence_penalty: float = 0.0
+    trim: bool = False
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,7 @@ def packages(names):
 def depth(file):
     top, inner, *_ = *file.relative_to(ROOT).with_suffix("").parts, ""
     if top not in LAYERS:
-        return {"__init__": -1, "cli": 0.5, "cli_flags": 0.5}.get(top, len(LAYERS)), 0
+        return -1 if top == "__init__" else 0.5 if top.startswith("cli") else len(LAYERS), 0
     return LAYERS.index(top), ENGINE.index(inner) if top == "engine" else 0
 
 

@@ -34,7 +34,7 @@ def inputs_of(info):
 
 
 def test_nodes_keep_their_inputs_order_values_and_outputs(nodes):
-    assert nodes.keys() == FROZEN["nodes"].keys()
+    assert nodes.keys() >= FROZEN["nodes"].keys()
     for name, frozen in FROZEN["nodes"].items():
         info, inputs = nodes[name], inputs_of(nodes[name])
         for group in ("required", "optional"):
@@ -81,7 +81,7 @@ def test_the_command_keeps_its_flags():
 
 
 def test_everything_has_a_tooltip_and_is_in_the_help_and_the_manual(server, nodes):
-    manual = (ROOT / "docs" / "nodes.md").read_text(encoding="utf-8")
+    manual = "".join((ROOT / "docs" / f"{page}.md").read_text("utf-8") for page in ("nodes", "models", "datasets"))
     for name, info in nodes.items():
         inputs = inputs_of(info)
         assert info["description"] and all(info["output_tooltips"])

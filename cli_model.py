@@ -1,0 +1,40 @@
+"""The flags that choose a model, and loading it."""
+
+from __future__ import annotations
+
+import argparse
+from typing import TYPE_CHECKING
+
+from .cli_parts import Status, choice, flag
+from .engine.hub.catalogue import DEFAULT_MODEL
+from .engine.loading.precision_names import PRECISIONS
+from .patches.attention.names import CHOICES
+
+if TYPE_CHECKING:
+    from .engine.vlm import Vlm
+
+
+def add_model_flags(group: argparse._ActionsContainer) -> None:
+    flag(group, "model", DEFAULT_MODEL, "a folder, or a hub id, which is downloaded once")
+    choice(group, "attention", CHOICES, "the attention backend")
+    choice(group, "precision", PRECISIONS, "of the weights")
+    choice(group, "vision_attention", ("same", *CHOICES), "another backend for the vision encoder")
+    choice(group, "decoder", ("auto", "stock"), "stock is transformers' generate")
+    flag(group, "device", "auto", "auto, cpu or gpu:N")
+    group.add_argument("--strict", action="store_true", help="stop where the chosen attention cannot run")
+
+
+def load_model(flags: argparse.Namespace) -> Vlm:
+    from .engine.hub.resolve import resolve
+    from .engine.loading.devices import resolve_device
+    from .engine.loading.precision import plan
+    from .engine.vlm import load
+
+    device, status = resolve_device(flags.device), Status()
+
+    def show(done: int, total: int) -> None:
+        status.show(f"Downloading {flags.model}: {done / 1e9:.2f} of {total / 1e9:.2f} GB", done == total)
+
+    resolve(flags.model, check=lambda config: plan(config, flags.precision, device), progress=show)
+    names = ("attention", "precision", "vision_attention", "decoder", "device", "strict")
+    return load(flags.model, **{name: getattr(flags, name) for name in names})
