@@ -16,7 +16,7 @@ def __getattr__(name: str) -> Any:
         from .engine.vlm import load
 
         return load
-    if name in ("Request", "Reply"):
+    if name in ("Request", "Reply", "Turn"):
         from .engine import request
 
         return getattr(request, name)

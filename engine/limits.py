@@ -12,6 +12,9 @@ MAX_IMAGES = 1024  # in one prompt
 MAX_FRAMES = 1024
 MAX_VIDEO_MEGAPIXELS = 512  # of all the frames of a video together, which are held in memory
 MAX_TOKENS = 262_144  # of an answer
+MAX_COUNT = 256  # of answers to one question
+MAX_SEED = 2**64 - 1
+MAX_PRESENCE_PENALTY = 10
 MAX_PROMPT_TOKENS = 262_144
 MAX_TEXT_CHARACTERS = 1_000_000
 MAX_SCHEMA_CHARACTERS = 100_000
@@ -19,7 +22,7 @@ MAX_SCHEMA_CHARACTERS = 100_000
 _CHOICES = {"sampling": ("model", "greedy", "custom"), "thinking": ("auto", "on", "off")}
 _WHOLE = {
     "max_tokens": (1, MAX_TOKENS),
-    "seed": (0, 2**64 - 1),
+    "seed": (0, MAX_SEED),
     "max_frames": (1, MAX_FRAMES),
     "thinking_budget": (0, MAX_TOKENS),
     "top_k": (0, 2**31 - 1),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from io import BytesIO
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -69,6 +69,10 @@ class Request:
     banned_phrases: str | Sequence[str] = ""  # as text, one a line
     presence_penalty: float = 0.0
     trim: bool = False
+
+    def variations(self, count: int) -> list[Request]:
+        """The same question from `seed`, `seed` + 1, and so on."""
+        return [replace(self, seed=(self.seed + step) % 2**64 if step else self.seed) for step in range(count)]
 
 
 @dataclass(frozen=True)

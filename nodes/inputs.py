@@ -1,5 +1,6 @@
 """The inputs that several nodes share. Saved workflows hold widget values by position: only ever append."""
 
+from numbers import Number
 from typing import Any
 
 from comfy_api.latest import io
@@ -7,15 +8,32 @@ from comfy_api.latest import io
 from ..engine import limits
 from ..engine.chat.presets import presets, prompt_for
 from ..engine.request import Request
+from ..errors import FoveaError
 from .comfy_internals import preset_folder
 
 VlmWire = io.Custom("FOVEA_VLM")
 HistoryWire = io.Custom("FOVEA_HISTORY")
+WordingWire = io.Custom("FOVEA_WORDING")
+Wording = dict[str, Any]  # fields of a Request
 _DEFAULT = Request()
 
 
 def vlm_input() -> io.Input:
     return VlmWire.Input("vlm", tooltip="The model, from Fovea Load Model.")
+
+
+def wording_input() -> io.Input:
+    return WordingWire.Input("wording", optional=True, tooltip="How to word the answer, from Fovea Wording.")
+
+
+def count_input() -> io.Input:
+    tooltip = "How many answers to write for each question, from seed, seed + 1, and so on. They run as one batch."
+    return io.Int.Input("count", default=1, min=1, max=limits.MAX_COUNT, optional=True, tooltip=tooltip)
+
+
+def seed_input(tooltip: str) -> io.Input:
+    fixed = io.ControlAfterGenerate.fixed
+    return io.Int.Input("seed", default=0, min=0, max=limits.MAX_SEED, control_after_generate=fixed, tooltip=tooltip)
 
 
 def report_output() -> io.Output:
@@ -51,14 +69,7 @@ def ask_inputs() -> list[io.Input]:
             options=["model", "greedy", "custom"],
             tooltip="model: its maker's settings. greedy: always the likeliest token. custom: the advanced values.",
         ),
-        io.Int.Input(
-            "seed",
-            default=_DEFAULT.seed,
-            min=0,
-            max=2**64 - 1,
-            control_after_generate=io.ControlAfterGenerate.fixed,
-            tooltip="Change it for another answer. It has no effect on greedy sampling.",
-        ),
+        seed_input("Change it for another answer. It has no effect on greedy sampling."),
     ]
 
 
@@ -85,6 +96,20 @@ def _tuning(kind: Any, name: str, tooltip: str, **options: Any) -> io.Input:
     return kind.Input(name, default=getattr(_DEFAULT, name), tooltip=tooltip, advanced=True, **options)
 
 
-def request_from(preset: str, prompt: str, **widgets: Any) -> Request:
+def text_of(name: str, value: object) -> str:
+    """What was wired into a text input. A node with an output of any type can send anything."""
+    if value is None or isinstance(value, str | Number):
+        return "" if value is None else str(value)
+    raise FoveaError(
+        f"`{name}` takes text, and the node wired into it gave a value of type {type(value).__name__}. "
+        "Turn that into text first."
+    )
+
+
+def request_from(preset: str, prompt: object, wording: Wording | None = None, **widgets: Any) -> Request:
     """The question that the widgets of `ask_inputs` and `tune_inputs` describe."""
-    return Request(prompt=prompt_for(preset, prompt, preset_folder()), **widgets)
+    for name in ("system_prompt", "json_schema"):
+        if name in widgets and not (name == "json_schema" and isinstance(widgets[name], dict)):
+            widgets[name] = text_of(name, widgets[name])
+    question = prompt_for(text_of("preset", preset), text_of("prompt", prompt), preset_folder())
+    return Request(prompt=question, **widgets, **(wording or {}))
