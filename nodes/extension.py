@@ -11,9 +11,12 @@ from .caption_folder import FoveaCaptionFolder
 from .comfy_internals import PromptServer, default_device, register_folders
 from .compare_backends import FoveaCompareBackends
 from .detect import FoveaDetect
+from .enhance_prompt import FoveaEnhancePrompt
 from .generate import FoveaGenerate
+from .json_field import FoveaJsonField
 from .load_model import FoveaLoadModel
 from .versions import library_problem
+from .wording import FoveaWording
 
 
 class FoveaExtension(ComfyExtension):
@@ -25,7 +28,16 @@ class FoveaExtension(ComfyExtension):
             logging.warning(problem)
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [FoveaLoadModel, FoveaGenerate, FoveaCaptionFolder, FoveaDetect, FoveaCompareBackends]
+        return [
+            FoveaLoadModel,
+            FoveaGenerate,
+            FoveaCaptionFolder,
+            FoveaDetect,
+            FoveaCompareBackends,
+            FoveaWording,
+            FoveaEnhancePrompt,
+            FoveaJsonField,
+        ]
 
 
 async def _backends(_: web.Request) -> web.Response:

@@ -14,6 +14,9 @@ _OUTPUTS = {
     "FoveaCaptionFolder": ("STRING",),
     "FoveaDetect": ("BOUNDING_BOX", "MASK", "IMAGE", "STRING", "STRING"),
     "FoveaCompareBackends": ("IMAGE", "STRING"),
+    "FoveaWording": ("FOVEA_WORDING",),
+    "FoveaEnhancePrompt": ("STRING", "STRING"),
+    "FoveaJsonField": ("STRING", "INT", "FLOAT", "BOOLEAN"),
 }
 
 
