@@ -1,4 +1,4 @@
-"""What an offline GPU machine lacks, as two archives that tools/pack_offline.py makes and the tests unpack."""
+"""What an offline GPU machine lacks, as archives that tools/pack_offline.py makes and the tests unpack."""
 
 import os
 import sys
@@ -6,7 +6,7 @@ import tarfile
 from importlib.util import find_spec
 from pathlib import Path
 
-from .comfyui import PINNED
+from . import comfyui, llama_cpp
 from .environment import with_path
 from .pack import WORK
 
@@ -17,7 +17,8 @@ def packages_archive(python_version: str) -> Path:
     return BUNDLE / f"packages-{python_version}.tar.xz"
 
 
-COMFYUI_ARCHIVE = BUNDLE / f"{PINNED.name}.tar.xz"
+COMFYUI_ARCHIVE = BUNDLE / f"{comfyui.PINNED.name}.tar.xz"
+CONVERTER_ARCHIVE = BUNDLE / f"{llama_cpp.PINNED.name}-converter.tar.xz"
 
 
 def use_bundle() -> None:
@@ -27,7 +28,8 @@ def use_bundle() -> None:
         return
     packages = WORK / "offline-packages"
     _unpack(archive, packages)
-    _unpack(COMFYUI_ARCHIVE, PINNED)
+    _unpack(COMFYUI_ARCHIVE, comfyui.PINNED)
+    _unpack(CONVERTER_ARCHIVE, llama_cpp.PINNED)
     sys.path.insert(0, str(packages))
     os.environ.update(with_path(packages))
 
