@@ -26,9 +26,11 @@ def read_pieces(name: str) -> bytes:
 
 
 def llama_program(name: str) -> Path:
-    """The carried build's program, or else the one on the PATH."""
+    """The one on the PATH, or else the carried build's."""
     from filelock import FileLock
 
+    if found := shutil.which(name):
+        return Path(found)
     if archive := read_pieces("programs"):
         folder = WORK / "llama-programs"
         with FileLock(f"{folder}.lock"):
@@ -37,8 +39,6 @@ def llama_program(name: str) -> Path:
                     opened.extractall(f"{folder}.partial", filter="data")
                 Path(f"{folder}.partial").rename(folder)
         return folder / "bin" / name
-    if found := shutil.which(name):
-        return Path(found)
     raise FileNotFoundError(f"{name} is not on the PATH. Install llama.cpp, or see tools/build_llama_server.py.")
 
 
