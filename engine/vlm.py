@@ -1,6 +1,7 @@
 """A loaded model with its choices of backend and decoder: the one object that nodes and programs hold."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from operator import length_hint
 from pathlib import Path
 from weakref import WeakKeyDictionary
@@ -19,10 +20,10 @@ from .loading.weights import Weights
 from .media.images import with_own_images
 from .request import Reply, Request
 from .runtime import sizing
-from .runtime.context import Context, Watch
-from .runtime.fallback import on_device
-from .runtime.generation import Generation, computing_with
-from .runtime.prefill import prefill
+from .runtime.context import Context, Inspect, Watch
+from .runtime.generation import Generation
+from .runtime.prefixes import CACHE_BYTES
+from .runtime.sequence import MOST_CHUNK_TOKENS
 
 DECODERS = "auto", "stock"
 _UNKNOWN_COUNT = 2**62
@@ -67,39 +68,31 @@ class Vlm:
         batch_size: int = 0,
         watch: Watch | None = None,
         reuse_features: bool = True,
+        inspect: Inspect | None = None,
     ) -> Generation:
         """`count` is the number of requests, if they have no length. `watch` sees every token, and may raise."""
         if batch_size < 0:
             raise FoveaError(f"batch_size is {batch_size}. Give 0 for automatic, or a number of images.")
+        context = Context(
+            self.weights, self.prompter, self._patch, Journal(), watch or (lambda *_: None), inspect, reuse_features
+        )
         count = count or length_hint(requests) or _UNKNOWN_COUNT
-        return Generation(self._context(watch, reuse_features), requests, count, batch_size, self.decoder == "auto")
-
-    def _context(self, watch: Watch | None = None, reuse_features: bool = False) -> Context:
-        encoder = self.attention if self.vision_attention == "same" else self.vision_attention
-        key = encoder if reuse_features else None
-        return Context(self.weights, self.prompter, self._patch, Journal(), watch or (lambda *_: None), key)
+        return Generation(context, requests, count, batch_size, self.decoder == "auto")
 
     def working_bytes(self, request: Request, count: int = 1) -> int:
-        """The memory that answering takes beside the weights."""
+        """The memory that answering takes beside the weights: KV cache, prefix cache and one step."""
         tokens, rows = self.prompter.estimate_tokens(request), min(count, _ROWS_WORTH_EVICTING_FOR)
-        caches = rows * sizing.capacity_for(tokens + request.max_tokens) * self.weights.cache_bytes_per_token
-        return caches + tokens * self.weights.prefill_bytes_per_token
+        per_token = self.weights.cache_bytes_per_token
+        caches = rows * sizing.capacity_for(tokens + request.max_tokens) * per_token
+        prefixes = min(tokens * per_token, CACHE_BYTES)
+        return caches + prefixes + sizing.step_bytes(self.weights, min(tokens * rows, MOST_CHUNK_TOKENS))
 
     def prompt_logits(self, request: Request) -> Tensor:
         """The first token's scores, for comparing backends."""
-        context, model, device = self._context(), self.weights.model, self.weights.device
-        prompt = self.prompter.build(request)
-        with computing_with(self.weights):
-            self.weights.to_device()
-            if self.weights.family.read_layer is None:
-                with context.patched([]):
-                    logits: Tensor = model(**on_device(prompt, self.weights)).logits
-                return logits[0, -1].float()
-            (features,) = context.see([prompt])
-            if isinstance(features, FoveaError):
-                raise features
-            with context.patched([features]):
-                return prefill(model, [prompt.inputs], device)[0].logits.float()
+        found: list[Tensor] = []
+        first = [replace(request, max_tokens=1)]
+        list(self.run(first, reuse_features=False, inspect=lambda _, row: found.append(row.float().clone())).in_order())
+        return found[0]
 
 
 def load(

@@ -10,6 +10,7 @@ from typing import Any, ParamSpec
 
 import torch
 
+from .formats.matrix import Matrix
 from .profiles.gpu import triton_problem
 from .self_check import self_check
 
@@ -39,7 +40,7 @@ def _first_rows(arguments: tuple[Any, ...]) -> list[Any]:
 
 def _variant(value: Any) -> Hashable:
     if isinstance(value, torch.Tensor):
-        return value.dtype, value.shape[-1]
+        return value.dtype, value.shape[-1] if value.is_floating_point() or value.ndim > 1 else 0
     return getattr(value, "variant", value)
 
 
@@ -56,7 +57,9 @@ class Kernels:
     def __call__(self, reference: Callable[Arguments, None], *args: Arguments.args, **_: Arguments.kwargs) -> None:
         """Run an operation on positional arguments, the first of which has one row a token."""
         first: Any = args[0]
-        key = (reference, min(len(first) - 1, 128).bit_length(), *map(_variant, args))
+        # Only the matmuls, whose second argument is their matrix, have other kernels for other numbers of tokens.
+        size = min(len(first) - 1, 128).bit_length() if isinstance(args[1], Matrix) else 0
+        key = (reference, size, *map(_variant, args))
         chosen = self._chosen.get(key)
         if chosen is None:
             chosen = self._chosen[key] = self._choose(reference, args)

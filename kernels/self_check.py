@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from .profiles.gpu import is_out_of_memory
+
 # Relative to the result's norm. Half types differ from the reference by a few roundings.
 _TOLERANCE = {torch.float32: 2e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 
@@ -24,9 +26,9 @@ def self_check(
                 error = _error(want, got)
                 if not error <= (_TOLERANCE.get(want.dtype, 0) if tolerance is None else tolerance):
                     return f"its `{name}` differs: it is {error:.1%} away from plain torch's"
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         return f"{type(error).__name__}: {error}"
     return None
 

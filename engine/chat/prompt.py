@@ -2,9 +2,9 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
-import torch
 from PIL.Image import Image
 from torch import Tensor
 
@@ -13,6 +13,7 @@ from ..families.registry import family_of
 from ..limits import MAX_PROMPT_TOKENS, typed, validate
 from ..loading.weights import tokenizer_of
 from ..media.budget import MEGAPIXEL, Budget, Size
+from ..media.pixels import Pixels
 from ..request import Clip, Request
 from .answer import Answer, Vocabulary
 from .grammar import Grammars, schema_text
@@ -23,6 +24,7 @@ from .thinking import Thinking
 
 # Some releases leave their end of turn out of their generation config, or ship none.
 _ENDS_OF_TURN = ("<|im_end|>", "<|endoftext|>", "<end_of_turn>", "<turn|>", "<end_of_utterance>")
+_LONG_SYSTEM = 200  # characters
 
 
 @dataclass
@@ -33,16 +35,12 @@ class Prompt:
     max_tokens: int  # the request's, or what is left of the context
     frames: int
     seen_sizes: tuple[Size, ...]
-    media_key: str  # a digest of the pixels and the budget; "" without images or video
+    images: list[Pixels]
     thinks: bool  # the prompt ends inside the reasoning
     schema: str
     notes: list[str]
-    unscaled: dict[str, Scaling]  # the inputs that a compact prompt still holds as bytes
-
-    def on(self, device: torch.device, name: str) -> Tensor:
-        """One of the inputs, as the model takes it."""
-        value = self.inputs[name].to(device)
-        return self.unscaled[name].applied(value) if name in self.unscaled else value
+    video_scaling: Scaling | None  # what is left to do, where a compact prompt holds its video as bytes
+    system_tokens: int  # about where a long system prompt ends, or 0
 
 
 class Prompter:
@@ -64,10 +62,11 @@ class Prompter:
         listed = getattr(generation_config, "suppress_tokens", None) or ()
         suppressed = frozenset(token for token in listed if token < decoder.vocab_size)
         self._vocabulary = Vocabulary(tokenizer, decoder.vocab_size, frozenset(self.stops), self._thinking, suppressed)
+        self._system_tokens = lru_cache(4)(lambda head: len(tokenizer.encode(head, add_special_tokens=False)) - 1)
         self._grammars = Grammars(tokenizer, decoder.vocab_size, self.stops)
 
     def build(self, request: Request, compact: bool = False) -> Prompt:
-        """A compact prompt leaves its pixels to be scaled on the device: read its inputs only through `on`."""
+        """The inputs of a compact prompt lack its images, which the fast decoder prepares on the device."""
         self._check(request)
         thinks = self._thinking.wanted(request.thinking)
         if schema := schema_text(request.json_schema):
@@ -102,11 +101,12 @@ class Prompter:
             max_tokens=max_tokens,
             frames=media.frames,
             seen_sizes=tuple(media.seen_sizes),
-            media_key=media.key(),
+            images=media.images,
             thinks=thinks,
             schema=schema,
             notes=notes,
-            unscaled=media.unscaled,
+            video_scaling=media.video_scaling,
+            system_tokens=self._system_tokens(text.partition(system)[0] + system) if len(system) > _LONG_SYSTEM else 0,
         )
 
     def estimate_tokens(self, request: Request) -> int:
@@ -171,7 +171,7 @@ class Prompter:
         if self._processor is not self._tokenizer:
             options = {"text_kwargs": options}
         try:
-            inputs = self._processor(**media.arguments(text), **options)
+            inputs = media.processed(text, options)
             inputs.convert_to_tensors("pt")  # only now: the processor counts placeholders slowly in a tensor
         except (ValueError, TypeError) as error:
             raise FoveaError(f"The model's processor refuses this request: {error}") from error

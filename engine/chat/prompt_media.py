@@ -1,7 +1,7 @@
 """Reads the images, videos and audio of a conversation, and lays them out for the processor."""
 
-import hashlib
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,13 +9,16 @@ import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor
+from transformers import BatchFeature
 from transformers.video_utils import VideoMetadata
 
 from ...errors import FoveaError
+from ...kernels.transfer import upload
 from ..limits import MAX_VIDEO_MEGAPIXELS
 from ..media.audio import as_heard
 from ..media.budget import MEGAPIXEL, Budget, Frames, Size
 from ..media.images import as_rgb
+from ..media.pixels import Pixels
 from ..media.video import sample
 from ..request import Request
 
@@ -26,20 +29,32 @@ _TICKS = 1000  # processors want frame numbers and a rate; at this rate, any tim
 
 @dataclass(frozen=True)
 class Scaling:
-    """The processor's last steps, left to the device: an image then takes an eighth of the bytes to make and copy."""
+    """The processor's last steps, left to the device: a video then takes a quarter of the bytes to make and copy."""
 
     mean: Tensor
     spread: Tensor
-    repeats: int  # Qwen's patches span two frames, so an image stands in each of them twice
 
     @classmethod
-    def of(cls, processor: Any, repeats: int) -> "Scaling":
-        mean, spread = (torch.tensor(values).view(3, 1, 1) for values in (processor.image_mean, processor.image_std))
-        return cls(mean * (1 / processor.rescale_factor), spread * (1 / processor.rescale_factor), repeats)
+    def of(cls, processor: Any) -> "Scaling":
+        mean, spread = (torch.tensor(values).view(3, 1) for values in (processor.image_mean, processor.image_std))
+        return cls(mean * (1 / processor.rescale_factor), spread * (1 / processor.rescale_factor))
 
     def applied(self, patches: Tensor) -> Tensor:
-        channels = patches.unflatten(1, (3, 1, -1)).expand(-1, -1, self.repeats, -1)
-        return (channels - self.mean.to(patches.device)).div_(self.spread.to(patches.device)).flatten(1)
+        mean, spread = upload(torch.stack([self.mean, self.spread]), patches.device)
+        return (patches.unflatten(1, (3, -1)) - mean).div_(spread).flatten(1)
+
+
+class _Outliner:
+    """Stands in for the image processor, so that the processor writes its placeholders without touching a pixel."""
+
+    def __init__(self, image_processor: Any, outline: dict[str, Any]) -> None:
+        self._image_processor, self._outline = image_processor, outline
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._image_processor, name)
+
+    def __call__(self, *_: Any, **__: Any) -> BatchFeature:
+        return BatchFeature(self._outline)
 
 
 class Media:
@@ -48,23 +63,21 @@ class Media:
     def __init__(self, budget: Budget, check_room: Callable[[int], None], compact: bool) -> None:
         self._budget = budget
         self._check_room = check_room
-        self._compact = compact and budget.planar_patches
-        self._digest = hashlib.sha256(str(budget.pixels).encode())
-        self._images: list[Tensor] = []
+        self._compact = compact
+        self.images: list[Pixels] = []
         self._clips: list[Frames] = []
         self._audios: list[np.ndarray] = []
         self._tokens = 0
         self.frames = 0
         self.notes: list[str] = []
-        self.unscaled: dict[str, Scaling] = {}
+        self.video_scaling: Scaling | None = None
         self.seen_sizes: list[Size] = []
 
     def images_of(self, request: Request) -> list[Part]:
         budget = self._budget
         for source in request.images:
-            image = budget.fitted(as_rgb(source, max(budget.pixels, MEGAPIXEL)), budget.pixels)
-            self._images.append(self._pixels([image])[0])
-            self.seen_sizes.append(budget.seen(image.size, budget.pixels))
+            self._add(budget.fitted(as_rgb(source, max(budget.pixels, MEGAPIXEL)), budget.pixels))
+            self.seen_sizes.append(self.images[-1].seen)
             self._count(1, budget.tokens(self.seen_sizes[-1]))
         return [{"type": "image"} for _ in request.images]
 
@@ -87,10 +100,11 @@ class Media:
             self.notes.append(f"This model is made for videos of up to {budget.most_frames} frames. Lower max_frames.")
         frames = [budget.fitted_frame(frame) for frame in clip.frames]
         if budget.takes_video:
-            self._clips.append((self._pixels(frames, "video"), clip.times))
+            self._clips.append((_planes(frames), clip.times))
             line = budget.time_line(clip.times)
             return [{"type": "video"}, *([text_part(line)] if line else [])]
-        self._images.extend(self._pixels(frames))
+        for frame in frames:
+            self._add(frame)
         return [part for time in clip.times for part in (text_part(f"Frame at {time:.2f} s:"), {"type": "image"})]
 
     def audio_of(self, request: Request) -> list[Part]:
@@ -101,47 +115,48 @@ class Media:
         self._audios.append(as_heard(request.audio, processor.feature_extractor.sampling_rate, longest))
         return [{"type": "audio"}]
 
-    def arguments(self, text: str) -> dict[str, Any]:
-        """The keywords of the processor's call, for the rendered conversation."""
-        processor = self._budget.processor
-        arguments: dict[str, Any] = {}
-        if self._images:
-            options = self._budget.image_options() | self._layout("pixel_values", processor.image_processor)
-            arguments |= {"images": [self._images], "images_kwargs": options}
+    def processed(self, text: str, options: dict[str, Any]) -> BatchFeature:
+        """The processor's result for the rendered conversation. A compact one has nothing of the images' pixels."""
+        budget, processor = self._budget, self._budget.processor
+        layout = {"input_data_format": "channels_first", "return_tensors": "pt"}
+        if self.images:
+            planes = [image.values.permute(2, 0, 1) for image in self.images]
+            if self._compact:
+                processor = copy(processor)
+                outline = budget.outline([image.seen for image in self.images])
+                processor.image_processor = _Outliner(processor.image_processor, outline)
+            else:
+                planes = [each.contiguous() for each in planes]  # patches are cut from these over twice as fast
+            options |= {"images": [planes], "images_kwargs": budget.image_options() | layout}
         if self._clips:
-            text, clips = self._budget.with_videos(text, self._clips)
-            options = self._budget.video_options() | self._layout("pixel_values_videos", processor.video_processor)
-            options |= {"do_sample_frames": False, "video_metadata": [_metadata(times) for _, times in clips]}
-            arguments |= {"videos": [pixels for pixels, _ in clips], "videos_kwargs": options}
+            text, clips = budget.with_videos(text, self._clips)
+            own = budget.video_options() | layout | self._unscaled_video(processor.video_processor)
+            own |= {"do_sample_frames": False, "video_metadata": [_metadata(times) for _, times in clips]}
+            options |= {"videos": [pixels for pixels, _ in clips], "videos_kwargs": own}
         if self._audios:
-            arguments |= {"audio": self._audios, "audio_kwargs": {"padding": "longest", "return_tensors": "pt"}}
-        return arguments | {"text": [text]}
+            options |= {"audio": self._audios, "audio_kwargs": {"padding": "longest", "return_tensors": "pt"}}
+        return processor(text=[text], **options)
 
-    def key(self) -> str:
-        """The same for any two prompts that give the vision encoder the same pixels."""
-        return self._digest.hexdigest() if self.frames else ""
+    def _add(self, image: Image) -> None:
+        budget = self._budget
+        self.images.append(Pixels(torch.from_numpy(np.array(image)), budget.seen(image.size, budget.pixels), budget))
 
-    def _pixels(self, frames: list[Image], role: str = "images") -> Tensor:
-        """(frames, 3, height, width). Pillow is slow to hand over its pixels, so the digest shares this one copy."""
-        # Cutting patches out of whole planes is over twice as fast as out of interleaved channels.
-        planes = [np.frombuffer(frame.tobytes("raw", band), np.uint8) for frame in frames for band in "RGB"]
-        pixels = np.stack(planes).reshape(len(frames), 3, frames[0].height, frames[0].width)
-        self._digest.update(repr((role, pixels.shape)).encode())
-        self._digest.update(pixels.data)
-        return torch.from_numpy(pixels)
-
-    def _layout(self, name: str, processor: Any) -> dict[str, Any]:
-        options: dict[str, Any] = {"input_data_format": "channels_first", "return_tensors": "pt"}
-        if self._compact and processor.do_rescale and processor.do_normalize:
-            still = name == "pixel_values"
-            self.unscaled[name] = Scaling.of(processor, processor.temporal_patch_size if still else 1)
-            options |= {"do_rescale": False, "do_normalize": False} | ({"temporal_patch_size": 1} if still else {})
-        return options
+    def _unscaled_video(self, processor: Any) -> dict[str, bool]:
+        if not (self._compact and self._budget.planar_patches and processor.do_rescale and processor.do_normalize):
+            return {}
+        self.video_scaling = Scaling.of(processor)
+        return {"do_rescale": False, "do_normalize": False}
 
     def _count(self, frames: int, tokens: int) -> None:
         self.frames += frames
         self._tokens += tokens
         self._check_room(self._tokens)
+
+
+def _planes(frames: list[Image]) -> Tensor:
+    """(frames, 3, height, width)"""
+    planes = [np.frombuffer(frame.tobytes("raw", band), np.uint8) for frame in frames for band in "RGB"]
+    return torch.from_numpy(np.stack(planes).reshape(len(frames), 3, frames[0].height, frames[0].width))
 
 
 def text_part(text: str) -> Part:

@@ -1,1 +1,1 @@
-"""The one-token step over loaded weights. Knows nothing of transformers."""
+"""One step for any tokens, over loaded weights. Knows nothing of transformers."""

@@ -42,7 +42,7 @@ class Experts:
         weights = step.buffer("weights", self.top_k, dtype=torch.float32)
         step.run(route, step.project(router_input, self.router, "router"), self.expert_scale, chosen, weights)
         scratch = step.buffers.get(
-            "experts", lambda: scratch_for(step.buffers.rows, self.top_k, self.gate_up, x.dtype, x.device)
+            "experts", lambda: scratch_for(step.buffers.tokens, self.top_k, self.gate_up, x.dtype, x.device)
         )
         out = step.buffer("from experts", x.shape[1])
         step.run(experts, x, self.gate_up, self.down, chosen, weights, self.activation, scratch, out)

@@ -1,10 +1,13 @@
 """CUDA graph capture that is safe inside ComfyUI."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import torch
+
+Replay = Callable[[], None]
 
 
 @cache
@@ -13,25 +16,48 @@ def _side_stream(device: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def captured(work: Callable[[], None]) -> Callable[[], None]:
-    """Record work that has already run once, and return what replays it.
-
-    `torch.cuda.graph` would collect garbage and empty the allocator first, which takes longer than a short answer.
-    """
-    graph, stream = torch.cuda.CUDAGraph(), _side_stream(torch.cuda.current_device())
+@contextmanager
+def _aside() -> Iterator[None]:
+    stream = _side_stream(torch.cuda.current_device())
     stream.wait_stream(torch.cuda.current_stream())
     collecting = gc.isenabled()
     gc.disable()  # destroying some older graph in the middle would break the capture
     try:
         with torch.cuda.stream(stream):
-            work()  # libraries set themselves up on a new stream
-            graph.capture_begin(capture_error_mode="thread_local")  # other threads of the host keep using the GPU
-            try:
-                work()
-            finally:
-                graph.capture_end()
+            yield
     finally:
         if collecting:
             gc.enable()
         torch.cuda.current_stream().wait_stream(stream)
-    return graph.replay
+
+
+def captured_pieces(work: Callable[[Callable[[], None]], None], rehearsal: Callable[[], None]) -> list[Replay]:
+    """Record `work(split)` without running it. Each call of `split` ends one graph and begins the next.
+
+    `rehearsal` does like work that changes nothing, so that libraries set themselves up on the capturing stream.
+    `torch.cuda.graph` would collect garbage and empty the allocator first, which takes longer than a short answer.
+    """
+    graphs: list[torch.cuda.CUDAGraph] = []
+
+    def begin() -> None:
+        graphs.append(torch.cuda.CUDAGraph())
+        graphs[-1].capture_begin(capture_error_mode="thread_local")  # other threads of the host keep using the GPU
+
+    def split() -> None:
+        graphs[-1].capture_end()
+        begin()
+
+    with _aside():
+        rehearsal()
+        begin()
+        try:
+            work(split)
+        finally:
+            graphs[-1].capture_end()
+    return [graph.replay for graph in graphs]
+
+
+def captured(work: Callable[[], None]) -> Replay:
+    """Run the work once, record it, and return what replays it."""
+    (replay,) = captured_pieces(lambda _: work(), work)
+    return replay

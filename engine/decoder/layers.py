@@ -3,16 +3,18 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from math import prod
 
 import torch
 from torch import Tensor
 
+from ...kernels.dispatch import Kernels
 from ...kernels.formats.matrix import Matrix
 from ...kernels.reference.activation import Activation, gated
+from ...kernels.reference.linear import linear
 from ...kernels.reference.norm import Norm
-from .mixers import Attention, DeltaRule
-from .step import Step
+from .attention import Attention
+from .delta_rule import DeltaRule
+from .step import RopeTable, Step
 
 
 @dataclass(frozen=True)
@@ -54,37 +56,33 @@ class Layer:
 
 @dataclass(frozen=True)
 class Decoder:
-    embed: Callable[[Tensor], tuple[Tensor, Tensor | None]]  # tokens -> embeddings, and per-layer inputs if any
-    rope_table: Callable[[str, int], tuple[Tensor, Tensor]]  # table name, positions -> cos and sin
+    embed: Callable[[Tensor], Tensor]
+    per_layer_inputs: Callable[[Tensor, Tensor], Tensor | None]  # from the tokens and their embeddings
+    rope_table: Callable[[str, int], RopeTable]  # by its name, for so many positions
     layers: Sequence[Layer]
     norm: Norm
     head: Matrix
     logit_cap: float | None
     dtype: torch.dtype
+    deepstack_levels: int = 0
 
     @cached_property
     def attentions(self) -> list[Attention]:
         return [layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention)]
 
     @cached_property
-    def cache_owners(self) -> dict[int, Attention | DeltaRule]:
-        return {index: layer.mixer for index, layer in enumerate(self.layers) if layer.mixer.cache == index}
-
-    @cached_property
     def norms(self) -> list[Norm]:
         """The norm in front of each layer, then the one in front of the head."""
         return [*(layer.mixer_norm for layer in self.layers), self.norm]
 
-    def row_bytes(self, capacity: int) -> int:
-        layouts = (mixer.layout(capacity, self.dtype) for mixer in self.cache_owners.values())
-        return sum(prod(shape) * dtype.itemsize for layout in layouts for shape, dtype in layout)
-
     def __call__(self, step: Step) -> None:
         step.normalise(step.hidden, self.norms[0], "normed")
-        for layer, next_norm in zip(self.layers, self.norms[1:], strict=True):
+        for index, (layer, next_norm) in enumerate(zip(self.layers, self.norms[1:], strict=True)):
             layer(step, next_norm)
-        self.logits(step)
+            if index < len(step.deepstack):
+                step.add(step.deepstack[index], next_norm)
 
-    def logits(self, step: Step) -> Tensor:
-        logits = step.project(step.normed, self.head, "logits")
-        return logits.div_(self.logit_cap).tanh_().mul_(self.logit_cap) if self.logit_cap else logits
+    def logits(self, run: Kernels, normed: Tensor, out: Tensor) -> None:
+        run(linear, normed, self.head, out)
+        if self.logit_cap:
+            out.div_(self.logit_cap).tanh_().mul_(self.logit_cap)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...kernels.dispatch import Kernels
 from ...kernels.reference import sample as reference
+from ...kernels.transfer import upload
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,14 @@ class Sampler:
         values = sampling.temperature, top_k, sampling.top_p, sampling.min_p, sampling.repetition_penalty, 0, 0
         self._host_settings.numpy()[row, : reference.MASKED + 1] = values
         if prompt is not None and sampling.repetition_penalty != 1:
-            self._seen[row].zero_().index_fill_(0, prompt[prompt < self._vocabulary].to(self._seen.device), 1)
+            self._seen[row].zero_().index_fill_(0, upload(prompt[prompt < self._vocabulary], self._seen.device), 1)
+
+    def move(self, source: int, target: int) -> None:
+        """Let an answer go on in another row."""
+        self._samplings[target] = self._samplings[source]
+        self._host_settings[target] = self._host_settings[source]
+        self._seen[target] = self._seen[source]
+        self.configure(source, Sampling())
 
     def draw(self, logits: Tensor, rows: Mapping[int, tuple[int, np.ndarray | None]]) -> Tensor:
         """Start drawing a token for each row, given its position and the bits of its allowed tokens."""

@@ -1,122 +1,199 @@
-"""Rows being decoded together: their caches and lengths, and the graphs that advance them."""
+"""The device's side of a batch: its KV cache and buffers, and the one step that advances it, with its graphs."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from itertools import zip_longest
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ...kernels.dispatch import Kernels, Operation
-from .graph import captured
+from ...kernels.profiles.gpu import is_out_of_memory
+from ...kernels.transfer import upload
+from . import graph
+from .kv_cache import KvCache
 from .layers import Decoder
-from .step import Buffers, HeadShape, LayerCache, Step
+from .step import AttendPrompt, Buffers, HeadShape, Segment, Step
+from .token_list import IDS, LAST, LIVE, POSITIONS, ROWS, WINDOWS, AnswerToken, Chunk, lay_out
+
+_TOKEN_BLOCK = 64
 
 
-@dataclass(frozen=True)
-class Prefilled:
-    """One prompt after its forward pass."""
-
-    logits: Tensor
-    caches: Mapping[int, LayerCache]
-    length: int
-    next_position: int  # differs from the length under M-RoPE
+def token_bucket(tokens: int) -> int:
+    """The size of the graph that serves so many tokens."""
+    return -(-tokens // _TOKEN_BLOCK) * _TOKEN_BLOCK if tokens > _TOKEN_BLOCK // 2 else 16 if tokens <= 16 else 32
 
 
 class DecodeState:
     def __init__(
-        self, decoder: Decoder, kernels: Kernels, attend: Mapping[HeadShape, Operation], rows: int, capacity: int
+        self,
+        decoder: Decoder,
+        kernels: Kernels,
+        attend: Mapping[HeadShape, Operation],
+        rows: int,
+        capacity: int,
+        tokens: int,
     ) -> None:
+        """Each of `rows` sequences may have `capacity` tokens, and a step may have `tokens`."""
         self.decoder, self.kernels, self.attend, self.rows, self.capacity = decoder, kernels, attend, rows, capacity
-        device = kernels.device
-        self.buffers = Buffers(rows, decoder.dtype, device)
-        self.logits = self.buffers.per_row("logits", decoder.head.rows)
-        self.hidden = self.buffers.per_row("hidden", decoder.head.columns)
-        self.tables = {name: decoder.rope_table(name, capacity) for name in {each.rope for each in decoder.attentions}}
-        self.caches: dict[int, LayerCache] = {}
-        for index, mixer in decoder.cache_owners.items():
-            first, second = (
-                torch.zeros(rows, *shape, dtype=dtype, device=device)
-                for shape, dtype in mixer.layout(capacity, decoder.dtype)
-            )
-            self.caches[index] = first, second
-        # Length, position, and whether the row advances. Padded, so that each line is aligned for the kernels.
-        self.counters = torch.zeros(3, -(-rows // 4) * 4, dtype=torch.int32, device=device)
-        self.counters[0] = 1
-        self.per_layer_inputs: Tensor | None = None
-        self.graphs: dict[int, Callable[[], None]] = {}
-        # Few rows are cheaper than many, so there is a step for 1, 4, 16 and all of them.
-        self.buckets = [*(size for size in (1, 4, 16) if size < rows), rows]
+        self.tokens, device, width = token_bucket(tokens), kernels.device, decoder.head.columns
+        self.cache = KvCache(decoder, rows, capacity, device)
+        self.buffers = Buffers(self.tokens, rows, decoder.dtype, device)
+        self.logits = torch.zeros(rows, decoder.head.rows, dtype=decoder.dtype, device=device)
+        self._inputs = self.logits.new_zeros(1 + decoder.deepstack_levels, self.tokens, width)
+        self._tables = {name: decoder.rope_table(name, capacity) for name in {each.rope for each in decoder.attentions}}
+        self._windows = list(dict.fromkeys(each.window for each in decoder.attentions))
+        self._table = torch.zeros(WINDOWS + 2 * len(self._windows), self.tokens, dtype=torch.int64, device=device)
+        self._per_layer_inputs: Tensor | None = None
+        self.captures = device.type == "cuda"
+        # Plain torch allocates as it goes, and for each of so many graphs that memory would be set aside.
+        self.captures_prompts = self.captures and not kernels.missing and not kernels.problems
+        self.problem: str | None = None
+        self.graphs: dict[int, graph.Replay] = {}  # by rows, for steps of answers alone
+        self.prompt_graphs: dict[int, Callable[[Step], None] | None] = {}  # by tokens; None after the first use
 
-    def warm_up(self) -> str | None:
-        """Make every buffer, check every kernel and capture the graphs. Says why, if there are none."""
-        # Real embeddings, as zeros would pass any self-check.
-        tokens = torch.arange(1, self.rows + 1, device=self.kernels.device)
-        for size in self.buckets:
-            self.embed(tokens[:size])
-            self._advance(size)
-        if self.kernels.device.type != "cuda":
-            return None
-        try:
-            self.graphs = {size: captured(partial(self._advance, size)) for size in self.buckets}
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:
-            return f"The decoder could not be captured as a CUDA graph ({error}), so it ran uncaptured."
-        return None
+    @property
+    def nbytes(self) -> int:
+        scratch = self.logits, self._inputs, *self.buffers.made.values()
+        return self.cache.nbytes + sum(tensor.nbytes for tensor in scratch)
 
-    def admit(self, row: int, prefilled: Prefilled) -> None:
-        for index, mixer in self.decoder.cache_owners.items():
-            first, second = self.caches[index]
-            mixer.remember((first[row], second[row]), prefilled.caches[index], prefilled.length)
-        self.logits[row] = prefilled.logits
-        self._set_counters(row, prefilled.length, prefilled.next_position - 1, 1)
+    def row_bucket(self, rows: int) -> int:
+        """Few rows are cheaper than many, so there is a step for each power of two."""
+        return min(1 << (rows - 1).bit_length(), self.rows) if rows else 0
 
-    def release(self, row: int, poisoned: bool = False) -> None:
-        self._set_counters(row, 1, 0, 0)
-        if poisoned:  # attention may multiply unused slots by zero, which keeps a NaN
-            for cache in self.caches.values():
-                for tensor in cache:
-                    tensor[row].zero_()
+    def warm_up(self) -> None:
+        """Make every buffer, check every kernel and capture the step of all rows."""
+        self._prepare_graph(self.rows)
 
-    def bucket(self, rows: int) -> int:
-        return next(size for size in self.buckets if size >= rows)
+    def advance(
+        self, drawn: Tensor | None, answers: Sequence[AnswerToken], chunks: Sequence[Chunk], attend_prompt: AttendPrompt
+    ) -> None:
+        """One step. `drawn` has a token for each row. Each answer, and each prompt that ends, gets its `logits`."""
+        rows = self.row_bucket(max((answer.row + 1 for answer in answers), default=0))
+        if not chunks:
+            self._prepare_graph(rows)
+            self._fill(drawn, rows, rows, answers, ())
+            self.graphs.get(rows, lambda: self._answer(rows))()
+            return
+        step = self.begin_step(drawn, answers, chunks, attend_prompt)
+        self._prompt_graph(step)(step)
+        if wanted := self.row_bucket(max([rows, *(chunk.row + 1 for chunk in chunks if chunk.ends_prompt)])):
+            last = step.normed.index_select(0, self._table[LAST, :wanted])
+            self.decoder.logits(self.kernels, last, self.logits[:wanted])
 
-    def advance(self, tokens: Tensor) -> None:
-        """Feed one token to each row of a bucket, and leave the next token's scores in `logits`."""
-        self.embed(tokens)
-        if self.graphs:
-            self.graphs[len(tokens)]()
-        else:
-            self._advance(len(tokens))
+    def begin_step(
+        self, drawn: Tensor | None, answers: Sequence[AnswerToken], chunks: Sequence[Chunk], attend_prompt: AttendPrompt
+    ) -> Step:
+        rows = self.row_bucket(max((answer.row + 1 for answer in answers), default=0))
+        tokens = rows + sum(len(chunk.ids) for chunk in chunks)
+        tokens = token_bucket(tokens) if chunks and self.captures_prompts else tokens
+        segments = self._fill(drawn, tokens, rows, answers, chunks)
+        deepstack = self._inputs[1:, :tokens].unbind() if chunks else ()
+        return replace(self._step(tokens, rows), segments=segments, attend_prompt=attend_prompt, deepstack=deepstack)
 
-    def embed(self, tokens: Tensor) -> None:
-        # Outside the graph, so that a table may live in host memory.
-        embeddings, per_layer_inputs = self.decoder.embed(tokens)
-        self.hidden[: len(tokens)] = embeddings
-        if per_layer_inputs is not None:
-            self.per_layer_inputs = self.buffers.per_row("per-layer inputs", *per_layer_inputs.shape[1:])
-            self.per_layer_inputs[: len(tokens)] = per_layer_inputs
+    def move(self, source: int, target: int) -> None:
+        self.cache.move(source, target)
+        self.logits[target] = self.logits[source]
 
-    def begin_step(self, rows: int) -> Step:
-        self.counters[:2].add_(self.counters[2])
+    def _fill(
+        self, drawn: Tensor | None, tokens: int, rows: int, answers: Sequence[AnswerToken], chunks: Sequence[Chunk]
+    ) -> list[Segment]:
+        """Outside the graphs, so that an embedding table may live in host memory."""
+        device, table = self.kernels.device, np.zeros((len(self._table), max(tokens, self.rows)), np.int64)
+        segments = lay_out(table, self.cache, self._windows, rows, answers, chunks)
+        self._table[:, : table.shape[1]] = upload(torch.from_numpy(table), device)
+        ids, inputs = self._table[IDS, :tokens], self._inputs[:, :tokens]
+        if drawn is not None and rows:
+            ids[:rows] = drawn[:rows]
+        inputs[0] = self.decoder.embed(ids)
+        if chunks and len(inputs) > 1:
+            inputs[1:].zero_()
+        for chunk, segment in zip(chunks, segments, strict=True):
+            for start, features in chunk.features:
+                first = segment.place.start + start - chunk.start
+                inputs[: len(features), first : first + features.shape[1]] = features
+        if (own := self.decoder.per_layer_inputs(ids, inputs[0])) is not None:
+            self._per_layer_inputs = self.buffers.per_token("per-layer inputs", *own.shape[1:])
+            self._per_layer_inputs[:tokens] = own
+        return segments
+
+    def _step(self, tokens: int, rows: int) -> Step:
+        table = self._table[:, :tokens]
         return Step(
+            tokens=tokens,
             rows=rows,
             run=self.kernels,
             attend=self.attend,
             buffers=self.buffers,
-            hidden=self.hidden[:rows],
-            normed=self.buffers.per_row("normed", self.hidden.shape[1])[:rows],
-            lengths=self.counters[0, :rows],
-            positions=self.counters[1, :rows],
-            tables=self.tables,
-            caches={index: (first[:rows], second[:rows]) for index, (first, second) in self.caches.items()},
-            per_layer_inputs=None if self.per_layer_inputs is None else self.per_layer_inputs[:rows],
+            tables=self._tables,
+            caches=self.cache.layers,
+            hidden=self._inputs[0, :tokens],
+            normed=self.buffers.per_token("normed", self._inputs.shape[2])[:tokens],
+            positions=table[POSITIONS].T,
+            cache_rows=table[ROWS],
+            slots=dict(zip(self._windows, table[WINDOWS::2], strict=True)),
+            lengths=dict(zip(self._windows, self._table[WINDOWS + 1 :: 2].view(torch.int32)[:, :rows], strict=True)),
+            live=table[LIVE, :rows],
+            per_layer_inputs=None if self._per_layer_inputs is None else self._per_layer_inputs[:tokens],
         )
 
-    def _advance(self, rows: int) -> None:
-        self.decoder(self.begin_step(rows))
+    def _answer(self, rows: int) -> None:
+        step = self._step(rows, rows)
+        self.decoder(step)
+        self.decoder.logits(self.kernels, step.normed, self.logits[:rows])
 
-    def _set_counters(self, row: int, *values: int) -> None:
-        for line, value in enumerate(values):
-            self.counters[line, row].fill_(value)  # unlike a copy from the host, this does not wait for the GPU
+    def _prepare_graph(self, rows: int) -> None:
+        if rows in self.graphs or not self.captures:
+            return
+        # No row is live, so this changes no cache. The embeddings are real, as zeros would pass any self-check.
+        self._fill(torch.arange(1, rows + 1, device=self.kernels.device), rows, rows, (), ())
+        self._answer(rows)
+        if pieces := self._capture(lambda _: self._answer(rows), lambda: self._answer(rows)):
+            self.graphs[rows] = pieces[0]
+
+    def _prompt_graph(self, step: Step) -> Callable[[Step], None]:
+        """A size is captured when it comes a second time, since a capture takes longer than it saves."""
+        if not (self.captures and self.captures_prompts and not self.kernels.problems):
+            return self.decoder
+        if step.tokens not in self.prompt_graphs:
+            self.prompt_graphs[step.tokens] = None
+        elif self.prompt_graphs[step.tokens] is None:
+            self.prompt_graphs[step.tokens] = self._capture_prompt(step)
+        return self.prompt_graphs[step.tokens] or self.decoder
+
+    def _capture_prompt(self, step: Step) -> Callable[[Step], None] | None:
+        between: list[Callable[[Step], None]] = []
+
+        def record(split: Callable[[], None]) -> None:
+            def leave_out(work: Callable[[Step], None], _: Step) -> None:
+                between.append(work)
+                split()
+
+            self.decoder(replace(step, segments=(), beyond_graph=leave_out))
+
+        def replay(step: Step) -> None:
+            for piece, work in zip_longest(pieces, between):
+                piece()
+                if work:
+                    work(step)
+
+        pieces = self._capture(record, lambda: self._rehearse(step))
+        return replay if pieces else None
+
+    def _rehearse(self, step: Step) -> None:
+        """The step without its mixers, and with every write going to a spare slot."""
+        hidden = step.hidden.clone()
+        spare = {window: torch.full_like(slots, self.cache.held(window)) for window, slots in step.slots.items()}
+        self.decoder(replace(step, segments=(), slots=spare, beyond_graph=lambda *_: None))
+        step.hidden.copy_(hidden)
+
+    def _capture(self, work: Callable[[Callable[[], None]], None], rehearsal: Callable[[], None]) -> list[graph.Replay]:
+        try:
+            return graph.captured_pieces(work, rehearsal)
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
+            self.captures = False
+            self.problem = f"The decoder could not be captured as a CUDA graph ({error}), so it ran uncaptured."
+            return []

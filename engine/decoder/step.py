@@ -1,7 +1,8 @@
-"""What the layers see of one step: the rows' buffers, at addresses that never change."""
+"""What the layers see of one step: a flat list of tokens, in buffers whose addresses never change."""
 
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,51 +11,91 @@ from ...kernels.dispatch import Kernels, Operation
 from ...kernels.formats.matrix import Matrix
 from ...kernels.reference.linear import linear
 from ...kernels.reference.norm import Norm, add_norm, rms_norm
+from ...patches.attention.masks import Sight
 
 HeadShape = tuple[int, int, int]  # query heads, KV heads, head dim
-LayerCache = tuple[
-    Tensor, Tensor
-]  # what a layer keeps per row: keys and values, or recent inputs and a recurrent state
+Window = int | None
+AttendPrompt = Callable[[Tensor, Tensor, Tensor, float, Sight], Tensor]
+# What an image's token sees of that image: only what came before, all that its window reaches, or all of it.
+ImageSight = Literal["causal", "two_way", "whole"]
+
+
+class RopeTable(NamedTuple):
+    cos: Tensor  # (positions, rotated dims)
+    sin: Tensor
+    axes: Tensor  # under M-RoPE, whether time, height or width turns each dim
 
 
 class Buffers:
-    """Scratch tensors, made on first use by the warm-up step and shared by all layers."""
+    """Scratch tensors, made on first use by an uncaptured step and shared by all layers."""
 
-    def __init__(self, rows: int, dtype: torch.dtype, device: torch.device) -> None:
-        self.rows, self.dtype, self.device = rows, dtype, device
-        self._made: dict[Hashable, Tensor] = {}
+    def __init__(self, tokens: int, rows: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.tokens, self.rows, self.dtype, self.device = tokens, rows, dtype, device
+        self.made: dict[Hashable, Tensor] = {}
 
     def get(self, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
-        if key not in self._made:
+        if key not in self.made:
             # Under ComfyUI's allocator, handing Triton such a tensor aborts the whole server.
             assert self.device.type != "cuda" or not torch.cuda.is_current_stream_capturing(), key
-            self._made[key] = make()
-        return self._made[key]
+            self.made[key] = make()
+        return self.made[key]
 
-    def per_row(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        return self.get(
-            (name, shape), lambda: torch.zeros(self.rows, *shape, dtype=dtype or self.dtype, device=self.device)
-        )
+    def per_token(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        kind = dtype or self.dtype
+        return self.get((name, shape), lambda: torch.zeros(self.tokens, *shape, dtype=kind, device=self.device))
 
 
-@dataclass(frozen=True)
+@dataclass
+class Segment:
+    """The tokens of one prompt's chunk within a step."""
+
+    row: int
+    place: slice  # in the step
+    start: int  # in its sequence
+    stop: int
+    images: Sequence[tuple[int, int]]  # the runs of image tokens, likewise
+    sights: dict[Hashable, Sight] = field(default_factory=dict)
+    unrolled: dict[int, Tensor] = field(default_factory=dict)  # the last ring's keys and values in order, by its layer
+
+
+@dataclass
 class Step:
-    """The first `rows` rows of a DecodeState."""
+    """Token i is the newest of the answer in row i, for the first `rows`. Then come the segments, and then padding."""
 
+    tokens: int
     rows: int
     run: Kernels
-    attend: Mapping[HeadShape, Operation]
+    attend: Mapping[HeadShape, Operation]  # for the answers' tokens
     buffers: Buffers
+    tables: Mapping[str, RopeTable]
+    caches: Mapping[int, Sequence[Tensor] | Tensor]  # keys and values, or recent inputs and a recurrent state
     hidden: Tensor  # the residual stream
     normed: Tensor  # the stream through the norm of whatever reads it next
-    lengths: Tensor
-    positions: Tensor
-    tables: Mapping[str, tuple[Tensor, Tensor]]
-    caches: Mapping[int, LayerCache]
+    positions: Tensor  # (tokens, 3)
+    cache_rows: Tensor
+    slots: Mapping[Window, Tensor]
+    lengths: Mapping[Window, Tensor]  # the slots that each answer sees
+    live: Tensor  # 0 for a row with no answer, whose token must change nothing
     per_layer_inputs: Tensor | None
+    segments: Sequence[Segment] = ()
+    attend_prompt: AttendPrompt | None = None
+    deepstack: Sequence[Tensor] = ()  # Qwen3-VL adds these image features after its first layers
+    # A graph cannot hold work that depends on the segments' lengths, so a capture ends there and goes on after it.
+    beyond_graph: Callable[[Callable[["Step"], None], "Step"], None] = lambda work, step: work(step)
+    _views: dict[Hashable, Tensor] = field(default_factory=dict, init=False)
 
     def buffer(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        return self.buffers.per_row(name, *shape, dtype=dtype)[: self.rows]
+        if (view := self._views.get((name, shape))) is None:
+            view = self._views[name, shape] = self.buffers.per_token(name, *shape, dtype=dtype)[: self.tokens]
+        return view
+
+    def mixer_output(self, *shape: int) -> Tensor:
+        """No mixer writes the padding's part, where a NaN of an earlier step must not linger."""
+        is_new = ("mixed", shape) not in self._views
+        mixed = self.buffer("mixed", *shape)
+        if is_new and self.segments and self.segments[-1].place.stop < self.tokens:
+            mixed[self.segments[-1].place.stop :].zero_()
+        return mixed
 
     def project(self, x: Tensor, matrix: Matrix, name: str) -> Tensor:
         out = self.buffer(name, matrix.rows)

@@ -1,21 +1,25 @@
 """Sandwich-norm layers, sliding and full, each kind with its own RoPE table."""
 
+from typing import Any
+
 import torch
 from PIL.Image import Image
 
 from ...patches.attention.patch import Adapters
+from ...patches.vision.fused import siglip_forward
 from ..decoder.layers import Layer
+from ..decoder.step import ImageSight
 from ..media.budget import MEGAPIXEL, Budget, Size, reduced
 from ..request import Request
 from .family import BoxConvention, Family
 from .reader import Reader
 
 
-def read_layer(read: Reader, index: int, source: int | None = None) -> Layer:
+def read_layer(read: Reader, index: int, source: int | None = None, images: ImageSight = "two_way") -> Layer:
     layer = read.text.layers[index]
     return Layer(
         mixer_norm=read.norm(layer.input_layernorm),
-        mixer=read.attention(index, rope=read.config.layer_types[index], source=source),
+        mixer=read.attention(index, rope=read.config.layer_types[index], source=source, images=images),
         mixer_output_norm=read.norm(layer.post_attention_layernorm),
         feed_forward_norm=read.norm(layer.pre_feedforward_layernorm),
         feed_forward=read.mlp(layer.mlp),
@@ -36,6 +40,9 @@ class FixedBudget(Budget):
     def fitted(self, image: Image, pixels: int) -> Image:
         return reduced(image, self.seen(image.size, pixels))
 
+    def outline(self, sizes: list[Size]) -> dict[str, Any]:
+        return {"num_crops": [0] * len(sizes)}
+
     def notes(self) -> list[str]:
         if self.pixels == Request.max_megapixels * MEGAPIXEL:
             return []
@@ -50,7 +57,7 @@ GEMMA3 = Family(
     text_only=("gemma3_text",),
     read_layer=read_layer,
     norm_style="one_plus",
-    adapters=Adapters(fused_rope=True),
+    adapters=Adapters(siglip_forward),
     budget=FixedBudget,
     boxes=BoxConvention(DETECT + " A box is [y1, x1, y2, x2], from 0 to 1000.", "box_2d", True, caveat=_UNSHOWN),
     unsafe_dtypes=(torch.float16,),

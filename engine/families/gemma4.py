@@ -13,6 +13,7 @@ from ...patches.transformers_internals import get_aspect_ratio_preserving_size
 from ...patches.vision.gemma4 import gemma4_forward
 from ..decoder.feed_forward import ExpertsBesideMlp
 from ..decoder.layers import Layer, PerLayerInput
+from ..decoder.step import ImageSight
 from ..media.budget import MEGAPIXEL, Budget, Frames, Size, reduced
 from . import gemma3
 from .family import BoxConvention, Family, ReasoningMarkup
@@ -21,7 +22,8 @@ from .reader import Reader
 
 def read_layer(read: Reader, index: int) -> Layer:
     module = read.text.layers[index]
-    layer = replace(gemma3.read_layer(read, index, _source(read, index)), scale=read.tensor(module, "layer_scalar"))
+    layer = gemma3.read_layer(read, index, _source(read, index), _image_sight(read, index))
+    layer = replace(layer, scale=read.tensor(module, "layer_scalar"))
     if hasattr(module, "experts"):
         layer = replace(layer, feed_forward=_experts(read, module), feed_forward_output_norm=None)
     if hasattr(module, "per_layer_input_gate"):
@@ -31,6 +33,14 @@ def read_layer(read: Reader, index: int) -> Layer:
         norm = read.norm(module.post_per_layer_input_norm)
         layer = replace(layer, per_layer_input=PerLayerInput(index, gate, projection, read.activation, norm))
     return layer
+
+
+def _image_sight(read: Reader, index: int) -> ImageSight:
+    if read.config.use_bidirectional_attention != "vision":
+        return "causal"
+    if read.model_config.model_type.startswith("gemma4_unified"):
+        return "whole"
+    return "two_way" if read.config.layer_types[index] == "sliding_attention" else "causal"
 
 
 def _source(read: Reader, index: int) -> int | None:
@@ -80,6 +90,9 @@ class SoftTokenBudget(Budget):
 
     def image_options(self) -> dict[str, Any]:
         return {"max_soft_tokens": self._count(self.pixels)}
+
+    def outline(self, sizes: list[Size]) -> dict[str, Any]:
+        return {"num_soft_tokens_per_image": [self.tokens(size) for size in sizes]}
 
     def video_options(self) -> dict[str, Any]:
         return {"max_soft_tokens": self._count(self.frame_pixels)}

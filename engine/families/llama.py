@@ -6,6 +6,7 @@ from typing import Any
 from PIL.Image import Image, Resampling
 
 from ...patches.attention.patch import Adapters
+from ...patches.vision.fused import siglip_forward
 from ..decoder.feed_forward import Experts
 from ..decoder.layers import Layer
 from ..media.budget import Budget, Size, resized
@@ -32,6 +33,8 @@ def read_experts(read: Reader, block: Any) -> Experts:
 class TileBudget(Budget):
     """SmolVLM sees an overview and, if a square grid fits in the budget beside it, tiles."""
 
+    resizes_on_gpu = False  # torch has no Lanczos filter there
+
     def __init__(self, processor: Any, pixels: int) -> None:
         super().__init__(processor, pixels)
         self.tile = processor.image_processor.max_image_size["longest_edge"]
@@ -53,9 +56,13 @@ class TileBudget(Budget):
     def image_options(self) -> dict[str, Any]:
         return {"do_resize": False, "do_image_splitting": True}
 
+    def outline(self, sizes: list[Size]) -> dict[str, Any]:
+        grids = [(0, 0) if max(size) == self.tile else (size[0] // self.tile, size[1] // self.tile) for size in sizes]
+        return {"cols": [[columns for columns, _ in grids]], "rows": [[rows for _, rows in grids]]}
+
     def notes(self) -> list[str]:
         return []
 
 
-LLAMA = Family(("llama",), read_layer=read_layer, adapters=Adapters(fused_rope=True))
-SMOLVLM = Family(("idefics3", "smolvlm"), read_layer=read_layer, adapters=LLAMA.adapters, budget=TileBudget)
+LLAMA = Family(("llama",), read_layer=read_layer)
+SMOLVLM = Family(("idefics3", "smolvlm"), read_layer=read_layer, adapters=Adapters(siglip_forward), budget=TileBudget)

@@ -18,9 +18,8 @@ _BUDGETS = {"paligemma": FixedBudget, "gemma4": SoftTokenBudget, "qwen": QwenBud
 def other_family(config: Any) -> Family:
     kind = config.model_type
     text = config.get_text_config().model_type
-    fused_rope = text in ("llama", "qwen2", "qwen3", "gemma3_text")
     return Family(
-        adapters=Adapters(fused_rope=fused_rope, leaves_alone=lambda part: part.model_type.startswith(_OWN_ATTENTION)),
+        adapters=Adapters(leaves_alone=lambda part: part.model_type.startswith(_OWN_ATTENTION)),
         budget=next((budget for name, budget in _BUDGETS.items() if kind.startswith(name)), Budget),
         reasoning=(THINK_TAGS, *GEMMA4.reasoning),
         unsafe_dtypes=GEMMA3.unsafe_dtypes if text.startswith(("gemma3", "gemma4")) else (),

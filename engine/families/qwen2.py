@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from PIL.Image import Image
 
 from ...patches.attention.patch import Adapters
@@ -50,6 +51,10 @@ class QwenBudget(Budget):
     def image_options(self) -> dict[str, Any]:
         return {"size": {"shortest_edge": self._least(self.pixels), "longest_edge": self.pixels}}
 
+    def outline(self, sizes: list[Size]) -> dict[str, Any]:
+        patch = self.processor.image_processor.patch_size
+        return {"image_grid_thw": torch.tensor([[1, height // patch, width // patch] for width, height in sizes])}
+
     def video_options(self) -> dict[str, Any]:
         return {"do_resize": False, "cap_pixels_per_frame": False}
 
@@ -88,7 +93,7 @@ QWEN2 = Family(
     ("qwen2", "qwen2_vl"),
     text_only=("qwen2",),
     read_layer=read_layer,
-    adapters=Adapters(qwen_forward, fused_rope=True),
+    adapters=Adapters(qwen_forward),
     budget=QwenBudget,
     boxes=BoxConvention(LOCATE + " A box is [x1, y1, x2, y2], from 0 to 1000.", "bbox_2d", caveat=_MARKUP),
     foreign_files=_foreign_files,

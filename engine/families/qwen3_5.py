@@ -4,9 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from ...kernels.reference.norm import Norm
+from ..decoder.delta_rule import DeltaRule
 from ..decoder.feed_forward import ExpertsWithSharedMlp, Mlp
 from ..decoder.layers import Layer
-from ..decoder.mixers import DeltaRule
 from ..decoder.sampler import Sampling
 from .llama import read_experts
 from .qwen3 import GUIDE, QWEN3, advice
@@ -17,7 +17,7 @@ def read_layer(read: Reader, index: int) -> Layer:
     layer = read.text.layers[index]
     return Layer(
         mixer_norm=read.norm(layer.input_layernorm),
-        mixer=read.attention(index, gated=True) if hasattr(layer, "self_attn") else _delta_rule(read, index),
+        mixer=read.attention(index, output_gate=True) if hasattr(layer, "self_attn") else _delta_rule(read, index),
         feed_forward_norm=read.norm(layer.post_attention_layernorm),
         feed_forward=_feed_forward(read, layer.mlp),
     )

@@ -12,8 +12,9 @@ from ...kernels.formats.matrix import Matrix
 from ...kernels.reference.activation import Activation
 from ...kernels.reference.norm import Norm, Style
 from ...patches.quantised.matrices import expert_matrices, matrix_of
+from ..decoder.attention import Attention
 from ..decoder.feed_forward import Experts, Mlp
-from ..decoder.mixers import Attention
+from ..decoder.step import RopeTable
 
 _ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
 
@@ -26,9 +27,7 @@ class Reader:
     def __init__(self, model: Any, style: Style) -> None:
         self.text = model.get_decoder()
         self.config = self.text.config
-        self.style = style
-        self.norms: dict[nn.Module, Norm] = {}
-        self.mlps: dict[nn.Module, Mlp] = {}
+        self.model_config, self.style = model.config, style
         self._read: set[tuple[nn.Module, str]] = set()
         self.use(self.text.embed_tokens, self.text.rotary_emb)
 
@@ -54,8 +53,7 @@ class Reader:
 
     def norm(self, module: nn.Module) -> Norm:
         weight = self.tensor(module, "weight") if hasattr(module, "weight") else None
-        self.norms[module] = Norm(weight, self.config.rms_norm_eps, self.style)
-        return self.norms[module]
+        return Norm(weight, self.config.rms_norm_eps, self.style)
 
     @property
     def activation(self) -> Activation:
@@ -66,14 +64,13 @@ class Reader:
 
     def mlp(self, module: Any) -> Mlp:
         gate_up, down = self.matrix(module.gate_proj, module.up_proj), self.matrix(module.down_proj)
-        self.mlps[module] = Mlp(gate_up, down, self.activation)
-        return self.mlps[module]
+        return Mlp(gate_up, down, self.activation)
 
     def experts(self, module: nn.Module, router: Matrix, top_k: int, expert_scale: Tensor | None = None) -> Experts:
         self.use(module)
         return Experts(router, *expert_matrices(module), top_k, self.activation, expert_scale)
 
-    def attention(self, index: int, *, rope: str = "", source: int | None = None, gated: bool = False) -> Attention:
+    def attention(self, index: int, *, source: int | None = None, **traits: Any) -> Attention:
         """Layer `index`'s attention, reading the keys and values of layer `source` if they are shared."""
         module = self.text.layers[index].self_attn
         owner = module if source is None else self.text.layers[source].self_attn
@@ -81,7 +78,7 @@ class Reader:
             raise Declined("its attention is not causal")
         names = "qkv" if source is None else "q"
         projections = [found for name in names if (found := getattr(module, f"{name}_proj")) is not None]
-        norms = {
+        norms: dict[str, Any] = {
             f"{name}_norm": self.norm(getattr(module, f"{name}_norm"))
             for name in names
             if hasattr(module, f"{name}_norm")
@@ -92,26 +89,29 @@ class Reader:
             output=self.matrix(module.o_proj),
             shape=(self.config.num_attention_heads, owner.k_proj.out_features // module.head_dim, module.head_dim),
             scale=module.scaling,
-            rope=rope,
             window=getattr(module, "sliding_window", None),
-            output_gate=gated,
+            **traits,
             **norms,
         )
 
-    def embed(self, tokens: Tensor) -> tuple[Tensor, Tensor | None]:
-        embeddings = self.text.embed_tokens(tokens)
+    def per_layer_inputs(self, tokens: Tensor, embeddings: Tensor) -> Tensor | None:
         if not getattr(self.config, "hidden_size_per_layer_input", 0):
-            return embeddings, None
+            return None
         own = self.text.embed_tokens_per_layer(tokens).view(len(tokens), len(self.text.layers), -1)
-        return embeddings, self.text.project_per_layer_inputs(embeddings, own)
+        return self.text.project_per_layer_inputs(embeddings, own)
 
-    def rope_table(self, name: str, positions: int) -> tuple[Tensor, Tensor]:
-        like = self.text.norm.weight
+    def rope_table(self, name: str, positions: int) -> RopeTable:
+        like, rotary, kind = self.text.norm.weight, self.text.rotary_emb, [name] if name else []
         steps = torch.arange(positions, device=like.device)[None]
-        if hasattr(self.text.rotary_emb, "mrope_section"):
-            steps = steps.expand(3, 1, -1)  # in generated text the three axes are equal
-        cos, sin = self.text.rotary_emb(like, steps, *([name] if name else []))
-        return cos[0].contiguous(), sin[0].contiguous()
+        has_axes = hasattr(rotary, "mrope_section")
+        cos, sin = (
+            table[0].contiguous() for table in rotary(like, steps.expand(3, 1, -1) if has_axes else steps, *kind)
+        )
+        axes = torch.zeros(cos.shape[1], dtype=torch.int32, device=like.device)
+        if has_axes:  # one step along each axis in turn shows which dims follow it
+            probe = torch.eye(3, dtype=torch.int64, device=like.device)[:, None]
+            axes = rotary(like.float(), probe, *kind)[1][0].abs().argmax(dim=0).int()
+        return RopeTable(cos, sin, axes)
 
 
 def _own_weights(module: nn.Module) -> list[str]:

@@ -29,7 +29,7 @@ def is_text_only(config: Any) -> bool:
     return config.model_type in family_of(config).text_only
 
 
-def read_decoder(model: Any, dtype: torch.dtype) -> tuple[Decoder, Reader]:
+def read_decoder(model: Any, dtype: torch.dtype) -> Decoder:
     family = family_of(model.config)
     if family.read_layer is None:
         raise Declined(f"it does not know {model.config.model_type} models")
@@ -38,13 +38,15 @@ def read_decoder(model: Any, dtype: torch.dtype) -> tuple[Decoder, Reader]:
         if any(kind in str(read.text.rotary_emb.rope_type) for kind in ("dynamic", "longrope")):
             raise Declined("its RoPE frequencies change with the length")
         decoder = Decoder(
-            embed=read.embed,
+            embed=read.text.embed_tokens,
+            per_layer_inputs=read.per_layer_inputs,
             rope_table=read.rope_table,
             layers=[family.read_layer(read, index) for index in range(len(read.text.layers))],
             norm=read.norm(read.text.norm),
             head=matrix_of(model.lm_head),
             logit_cap=getattr(read.config, "final_logit_softcapping", None),
             dtype=dtype,
+            deepstack_levels=len(getattr(getattr(model.config, "vision_config", None), "deepstack_visual_indexes", ())),
         )
     except UnknownWeights as error:
         raise Declined(str(error)) from error
@@ -52,4 +54,4 @@ def read_decoder(model: Any, dtype: torch.dtype) -> tuple[Decoder, Reader]:
         raise Declined(f"its layers are not laid out as expected ({error})") from error
     if unread := read.unread():
         raise Declined(f"it would leave out the weight {unread[0]}")
-    return decoder, read
+    return decoder

@@ -13,6 +13,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ...errors import FoveaError
 from ...kernels.dispatch import Kernels
+from ...kernels.transfer import upload
 from ...patches.quantised.quantise import BITS, bits_by_weight, install, quantise
 from ...patches.quantised.weights import HostTable, QuantisedWeight
 from ...patches.transformers_internals import ConversionOps
@@ -25,6 +26,11 @@ class _Stopped(BaseException):
 
     def __init__(self, error: Exception) -> None:
         self.error = error
+
+
+def owned(tensor: Tensor) -> Tensor:
+    """A tensor that is mapped from a file would change with that file, and on Windows would lock it."""
+    return tensor if tensor.untyped_storage().resizable() else tensor.clone()
 
 
 class _Placer(ConversionOps):
@@ -62,9 +68,9 @@ class _Placer(ConversionOps):
             weight = quantise(tensor, self.bits[name], self.kernels, on_host=on_host)
             weight = HostTable(weight) if on_host else weight
         elif on_host:
-            weight = HostTable(tensor)
+            weight = HostTable(owned(tensor))
         else:
-            return tensor.to(self.device)
+            return owned(upload(tensor, self.device))
         # transformers needs a parameter until it has tied the weights, which it does if their values are equal.
         token: Any = nn.Parameter(tensor[..., :4].clone(), requires_grad=False)
         token.stands_for = weight
@@ -120,4 +126,5 @@ def stream_model(
             install(model, name, tensor.stands_for)
         else:
             placer.check_shape(name, tensor.shape)  # transformers leaves this to the quantiser
+            tensor.data = owned(tensor.data)
     return model, account

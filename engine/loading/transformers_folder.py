@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.util import find_spec
@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ...errors import FoveaError
 from ..families.registry import is_text_only
 from ..hub.model_folders import INDEX, WEIGHTS, shards, stamp
+from .safetensors_file import SafetensorsFile
 from .source import Architecture, Stored
 from .weights import tokenizer_of
 
@@ -60,11 +60,11 @@ class TransformersFolder:
     def tensors(self, dtype: torch.dtype, watch: Callable[[], None]) -> Iterator[dict[str, Stored]]:
         """Block-scaled FP8 weights come out in `dtype`, multiplied by their scales."""
         folder, fp8_block = self.path, self.architecture.fp8_block
-        holders: dict[str, Any] = {}
+        holders: dict[str, SafetensorsFile] = {}
 
         def read(key: str) -> Tensor:
             watch()
-            tensor: Tensor = holders[key].get_tensor(key)
+            tensor = holders[key].get_tensor(key)
             scale = key + _SCALE_SUFFIX
             if fp8_block and scale in holders:
                 return _scaled(key, tensor, holders[scale].get_tensor(scale), fp8_block, dtype)
@@ -77,14 +77,8 @@ class TransformersFolder:
 
         with ExitStack() as opened:
             for file in self._weight_files:
-                try:
-                    # A mapped file would keep every page that was read in this process's memory.
-                    holder = opened.enter_context(safe_open(file, framework="pt", backend="pread"))
-                except (SafetensorError, OSError) as error:
-                    raise FoveaError(
-                        f"{file} is truncated or damaged ({error}). Delete it and download it again."
-                    ) from error
-                holders.update(dict.fromkeys(holder.keys(), holder))
+                holder = opened.enter_context(closing(SafetensorsFile(file)))
+                holders.update(dict.fromkeys(holder.keys, holder))
             yield {key: Stored(read, key) for key in holders if not (fp8_block and key.endswith(_SCALE_SUFFIX))}
 
     @cached_property

@@ -7,11 +7,14 @@ from itertools import chain
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from ...errors import FoveaError
 from ...kernels.dispatch import Kernels
+from ...kernels.profiles.gpu import is_out_of_memory
 from ...patches.quantised.weights import QuantisedWeight
 from ..families.registry import family_of
+from .host_copy import HostCopy
 
 
 def tokenizer_of(processor: Any) -> Any:
@@ -40,11 +43,10 @@ class Weights:
         self.nbytes = sum(tensor.nbytes for tensor in chain(model.parameters(), model.buffers()))
         self.family = family_of(model.config)
         self.cache_bytes_per_token = cache_bytes_per_token(model, self.dtype)
-        # With the image's features, and the widest activations of a layer or of the vision encoder.
-        width = model.config.get_text_config().hidden_size
-        self.prefill_bytes_per_token = self.cache_bytes_per_token + 40 * self.dtype.itemsize * width
         # Whatever depends on the weights' addresses: graphs, caches and views.
         self.resident: dict[Hashable, Any] = {}
+        self.verdicts: dict[Hashable, str | None] = {}  # of the parity check, which a move does not change
+        self._host_copy = HostCopy()
         self.turn = threading.RLock()  # a run patches the model, so threads take turns with it
         self._place: torch.device | None = None
 
@@ -61,12 +63,16 @@ class Weights:
     def to_device(self) -> None:
         try:
             self._move(self.device)
-        except torch.OutOfMemoryError:
-            self.offload()
-            raise FoveaError(
-                f"{self.name} needs {self.nbytes / 2**30:.1f} GiB in {self.precision}, and the device "
-                "has less than that free. Close other programs that use it, or choose a smaller precision or model."
-            ) from None
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+        else:
+            return self._host_copy.drop_if_memory_is_short()
+        self.offload()
+        raise FoveaError(
+            f"{self.name} needs {self.nbytes / 2**30:.1f} GiB in {self.precision}, and the device "
+            "has less than that free. Close other programs that use it, or choose a smaller precision or model."
+        )
 
     def offload(self) -> None:
         self._move(torch.device("cpu"))
@@ -76,7 +82,11 @@ class Weights:
             return
         self._place = None
         self.resident.clear()
+        tensors = list(chain(self.model.parameters(), self.model.buffers()))
         # A tensor's new memory must be of the same kind, or it fails outside inference mode.
-        with torch.inference_mode(next(self.model.parameters()).is_inference()):
-            torch.nn.Module.to(self.model, target)  # transformers' own `to` refuses some quantised models
+        with torch.inference_mode(tensors[0].is_inference()), torch.no_grad():
+            if self.device.type == "cuda" and all(type(each) in (Tensor, nn.Parameter) for each in tensors):
+                self._host_copy.move(tensors, target)
+            else:  # another library's weights know how to move. transformers' own `to` refuses some of them
+                nn.Module.to(self.model, target)
         self._place = target

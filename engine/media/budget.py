@@ -22,6 +22,7 @@ class Budget:
     takes_video = False  # otherwise frames go in as images, each after its time
     planar_patches = False  # each patch is a row that holds its channels one after another
     most_frames = math.inf  # by its maker's guide
+    resizes_on_gpu = True
     needs = ""  # an attribute of the image processors that it understands
 
     def __init__(self, processor: Any, pixels: int) -> None:
@@ -48,6 +49,10 @@ class Budget:
         return self.fitted(frame, self.frame_pixels)
 
     def image_options(self) -> dict[str, Any]:
+        return {}
+
+    def outline(self, sizes: list[Size]) -> dict[str, Any]:
+        """What the processor reads of its image processor's result, to write placeholders for images of these sizes."""
         return {}
 
     def video_options(self) -> dict[str, Any]:

@@ -2,14 +2,13 @@
 
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from functools import partial
 from time import perf_counter
 from typing import Any
 
 import torch
 
 from ...errors import FoveaError
-from ...kernels.profiles.gpu import describe
+from ...kernels.profiles.gpu import describe, is_out_of_memory
 from ..families.reader import Declined
 from ..loading.weights import Weights
 from ..request import Reply, Request
@@ -18,6 +17,7 @@ from .fallback import answer_each
 from .request_queue import RequestQueue
 from .runner import Runner
 from .scheduler import Scheduler
+from .sequence import Sequence, sequence_of
 
 _STAGES = "prepare", "vision", "prefill", "setup", "decode", "total"
 
@@ -79,6 +79,7 @@ class Generation:
             "attention": context.patch.requested | calls,
             "kernels": dict(weights.kernels.used),
             "reused_features": context.reused_features,
+            "reused_tokens": context.reused_tokens,
             "notes": list(journal.notes),
             "seconds": {stage: round(journal.seconds[stage], 4) for stage in _STAGES},
             "tokens_per_second": round(context.decoded_tokens / decoding, 1) if decoding else 0.0,
@@ -93,12 +94,11 @@ class Generation:
     ) -> Generator[Outcome, None, None]:
         context = self._context
         context.weights.to_device()
+        compact = fast and context.weights.family.read_layer is not None
+        prepare = self._sequence if compact else context.prompter.build
+        queue = RequestQueue(requests, prepare, lambda index: context.watch(index, None))
         with ExitStack() as stack:
-            stack.callback(context.cache.settle)
-            queue = RequestQueue(
-                requests, partial(context.prompter.build, compact=True), lambda index: context.watch(index, None)
-            )
-            stack.callback(queue.close)
+            stack.callback(queue.cancel)
             # A bad request is refused before any kernel is compiled for it.
             while (ahead := context.peek(queue)) and isinstance(ahead[1], FoveaError):
                 queue.pop()
@@ -106,22 +106,32 @@ class Generation:
             if not ahead:
                 return
             del ahead
-            runner = self._runner() if fast else None
+            runner = self._runner(alone=count == 1) if fast else None
             if runner is None:
+                if compact:
+                    queue.prepare_with(context.prompter.build)
                 yield from answer_each(context, queue)
                 return
-            scheduler = stack.enter_context(closing(Scheduler(context, runner, queue, count, batch_size)))
+            stack.callback(runner.end)
+            scheduler = Scheduler(context, runner, queue, count, batch_size)
             for outcome in scheduler:
                 rows = max(scheduler.rows, self._ran["batch_size"])
                 self._ran = {"decoder": "fast", "graph": runner.graphed, "batch_size": rows}
                 yield outcome
 
-    def _runner(self) -> Runner | None:
+    def _sequence(self, request: Request) -> Sequence:
+        context, prompter = self._context, self._context.prompter
+        prompt = prompter.build(request, compact=True)
+        return sequence_of(prompt, context.weights.model, prompter.stops, context.reuses_media)
+
+    def _runner(self, alone: bool) -> Runner | None:
         try:
             with self._context.timed("setup"):
-                return Runner(self._context)
+                return Runner(self._context, alone)
         except Declined as reason:
             self.journal.note(f"The stock decoder ran instead of the fast one, as {reason}.")
-        except torch.OutOfMemoryError:
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
             self.journal.note("The stock decoder ran, as memory ran out while the fast one was being set up.")
         return None

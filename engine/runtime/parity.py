@@ -5,19 +5,23 @@ depth, so one tight bound fits every model, and a mismatch names its layer.
 """
 
 from collections.abc import Mapping
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ...journal import Journal
 from ...kernels.dispatch import Operation
-from ...patches.attention.patch import AttentionPatch
+from ...kernels.profiles.gpu import is_out_of_memory
+from ...patches.attention.patch import Adapters, AttentionPatch
 from ..decoder.layers import Decoder
 from ..decoder.state import DecodeState
 from ..decoder.step import HeadShape
+from ..decoder.token_list import AnswerToken, Chunk
 from ..loading.weights import Weights, tokenizer_of
-from .prefill import prefill
 
 _TEXT = "A grey cat sleeps on the warm windowsill, while two small birds quarrel outside in the old apple tree"
 _TOKENS, _STEPS = 24, 4
@@ -29,9 +33,9 @@ TOLERANCE = {torch.bfloat16: 0.04, torch.float16: 0.02, torch.float32: 0.004}
 def mismatch(weights: Weights, decoder: Decoder, attend: Mapping[HeadShape, Operation]) -> str | None:
     try:
         found = errors(weights, decoder, attend)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as failure:  # such as a release of transformers that lays its cache out in another way
+    except Exception as failure:  # such as a release of transformers that lays its layers out in another way
+        if is_out_of_memory(failure):
+            raise
         return f"it failed on this model ({type(failure).__name__}: {failure})"
     for place, error in enumerate(found):
         if not error <= TOLERANCE[weights.dtype]:
@@ -44,28 +48,33 @@ def errors(weights: Weights, decoder: Decoder, attend: Mapping[HeadShape, Operat
     """The error of each layer, then of the head."""
     model, device = weights.model, weights.device
     ids = torch.tensor([tokenizer_of(weights.processor).encode(_TEXT, add_special_tokens=False)[:_TOKENS]])
-    with AttentionPatch(model, weights.kernels, "eager", "same", False, weights.family.adapters).applied(Journal()):
-        (start,) = prefill(model, [{"input_ids": ids[:, :-_STEPS]}], device)
+    # On SDPA the scores stay in fp32. Eager attention rounds them, which large Q and K biases make 13% wrong.
+    patch, journal = AttentionPatch(model, weights.kernels, "sdpa", "same", False, Adapters()), Journal()
+    with patch.applied(journal):
         streams, logits = reference_streams(model, ids.to(device))
 
-    state = DecodeState(decoder, weights.kernels, attend, rows=1, capacity=256)
-    state.admit(0, start)
-    ours = torch.empty_like(streams[1:, -_STEPS:])
-    our_logits = torch.empty_like(logits[-_STEPS:])
-    for turn in range(-_STEPS, 0):
-        state.embed(ids[:, turn].to(device))
-        step = state.begin_step(1)
+    state, count = DecodeState(decoder, weights.kernels, attend, rows=1, capacity=256, tokens=_TOKENS), ids.shape[1]
+    state.captures_prompts = False
+    ours, our_logits = torch.empty_like(streams[1:]), torch.empty_like(logits)
+    edges = [0, count // 2, *range(count - _STEPS, count + 1)]  # two chunks of a prompt, then an answer
+    for start, stop in pairwise(edges):
+        own, is_answer = slice(start, stop), start >= count - _STEPS
+        answers = [AnswerToken(0, start, start)] if is_answer else []
+        chunks = [] if is_answer else [Chunk(0, start, ids[0, own].numpy(), np.tile(np.arange(start, stop), (3, 1)))]
+        step = state.begin_step(ids[0, own].to(device), answers, chunks, partial(patch.attend_prompt, journal))
         step.normalise(step.hidden, decoder.norms[0], "normed")
         for index, layer in enumerate(decoder.layers):
             layer(step, decoder.norms[index + 1])
-            ours[index, turn] = step.hidden[0]
-            step.normalise(step.hidden.copy_(streams[index + 1, turn]), decoder.norms[index + 1], "normed")
-        our_logits[turn] = decoder.logits(step)[0]
+            ours[index, own] = step.hidden
+            step.normalise(step.hidden.copy_(streams[index + 1, own]), decoder.norms[index + 1], "normed")
+        if is_answer:
+            decoder.logits(weights.kernels, step.normed, our_logits[own])
 
-    before, after = streams[:-1, -_STEPS:], streams[1:, -_STEPS:]
-    found = torch.cat([share(ours, after, before), share(our_logits, logits[-_STEPS:], 0 * our_logits)[None]])
-    # A near tie may send one token to another expert, but a wrong formula is wrong at every step.
-    return found.amin(dim=1).tolist()
+    # A near tie may send one token to another expert, but a wrong formula is wrong at every token of a step.
+    layers = share(ours, streams[1:], streams[:-1])
+    parts = layers[:, edges[1] // 2 : edges[1]], layers[:, edges[1] : edges[2]], layers[:, -_STEPS:]
+    head = share(our_logits[-_STEPS:], logits[-_STEPS:], 0 * logits[-_STEPS:])
+    return [*torch.stack([part.amin(dim=1) for part in parts]).amax(dim=0).tolist(), float(head.min())]
 
 
 def share(actual: Tensor, expected: Tensor, before: Tensor) -> Tensor:

@@ -1,16 +1,17 @@
-"""Turns requests into prompts a little ahead of the GPU, on other threads."""
+"""Prepares requests a little ahead of the GPU, on other threads."""
 
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from itertools import islice
 from time import perf_counter
+from typing import Any
 
 from ...errors import FoveaError
-from ..chat.prompt import Prompt
 from ..request import Request
 
-_AHEAD = 12  # each prepared megapixel holds up to 25 MB
+_AHEAD = 12
 _READERS = ThreadPoolExecutor(4, "fovea")
 
 
@@ -18,35 +19,33 @@ _READERS = ThreadPoolExecutor(4, "fovea")
 class Job:
     index: int
     request: Request
-    future: Future[Prompt] | None = None
+    future: Future[Any] | None = None
     started: float = 0.0  # when the GPU's thread first turned to it
 
 
 class RequestQueue:
     def __init__(
-        self, requests: Iterable[Request], build: Callable[[Request], Prompt], waiting: Callable[[int], None]
+        self, requests: Iterable[Request], prepare: Callable[[Request], Any], waiting: Callable[[int], None]
     ) -> None:
-        """`waiting` is called with a request's index while its prompt is not ready, and may raise."""
+        """`waiting` is called with a request's index while it is not ready, and may raise."""
         self._source = enumerate(requests)
-        self._build, self._waiting = build, waiting
+        self._prepare, self._waiting = prepare, waiting
         self._queue: deque[Job] = deque()
 
-    def peek(self) -> tuple[Job, Prompt | FoveaError] | None:
+    def peek(self) -> tuple[Job, Any] | None:
+        """The next job, with what was prepared of it or the FoveaError that says why nothing was."""
         while len(self._queue) < _AHEAD and (numbered := next(self._source, None)):
             self._queue.append(Job(*numbered))
         if not self._queue:
             return None
         first = self._queue[0]
         first.started = first.started or perf_counter()
-        for job, _ in zip(self._queue, range(_AHEAD), strict=False):
-            job.future = job.future or _READERS.submit(self._build, job.request)
+        for job in islice(self._queue, _AHEAD):
+            job.future = job.future or _READERS.submit(self._prepared, job.request)
         assert first.future is not None
         while not wait([first.future], timeout=0.1).done:
             self._waiting(first.index)
-        try:
-            return first, first.future.result()
-        except FoveaError as error:
-            return first, error
+        return first, first.future.result()
 
     def pop(self) -> None:
         self._queue.popleft().future = None  # the job outlives its pixels
@@ -54,7 +53,24 @@ class RequestQueue:
     def put_back(self, jobs: Iterable[Job]) -> None:
         self._queue.extendleft(sorted(jobs, key=lambda job: job.index, reverse=True))
 
-    def close(self) -> None:
-        while self._queue:
-            if future := self._queue.pop().future:
-                future.cancel()
+    def prepare_with(self, prepare: Callable[[Request], Any]) -> None:
+        self._prepare = prepare
+        self.cancel()
+
+    def cancel(self) -> None:
+        for job in self._queue:
+            if job.future:
+                job.future.cancel()
+            job.future = None
+
+    def _prepared(self, request: Request) -> Any:
+        try:
+            return self._prepare(request)
+        except FoveaError as error:
+            return error
+        except Exception as error:  # one odd file must not end a folder's run
+            failure = FoveaError(
+                f"This request could not be prepared ({type(error).__name__}: {error}). Please report it."
+            )
+            failure.__cause__ = error
+            return failure

@@ -1,20 +1,35 @@
-"""Readies the fast decoder for a run: reads the model once, checks it, and keeps a small state for the next run."""
+"""Runs the steps that the scheduler decides on: encoders, prefix cache, decoder and sampler."""
 
 from collections import Counter
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import partial
+from weakref import WeakKeyDictionary
 
-from ...patches.norms import fused_mlp, fused_norm
-from ...patches.override import Override
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..decoder.kv_cache import row_bytes
 from ..decoder.layers import Decoder
-from ..decoder.sampler import Sampler
+from ..decoder.sampler import Sampler, Sampling
 from ..decoder.state import DecodeState
+from ..decoder.step import HeadShape
+from ..decoder.token_list import AnswerToken, Chunk
 from ..families.reader import Declined
 from ..families.registry import read_decoder
 from ..loading.weights import Weights
+from . import sizing
 from .context import Context
+from .features import FeatureCache, encode, groups_of
+from .media_items import MediaItem, runs_of
 from .parity import mismatch
+from .prefixes import PrefixCache
+from .sequence import Sequence
+from .stopwatch import Stopwatch
 
-_KEPT_BYTES = 384 * 2**20  # a larger state goes back to the GPU after its run
+_KEPT_BYTES = 768 * 2**20  # a larger state is given back after its run
+_FEATURE_CACHES: WeakKeyDictionary[Weights, FeatureCache] = WeakKeyDictionary()
 
 
 @dataclass
@@ -22,69 +37,192 @@ class _Resident:
     """Valid until the weights move."""
 
     decoder: Decoder
-    fused: list[Override]
-    verdicts: dict[tuple[str, ...], str | None] = field(default_factory=dict)  # by the step's attention kernels
+    prefixes: PrefixCache = field(default_factory=PrefixCache)
     spare: tuple[tuple[str, ...], DecodeState, Sampler] | None = None
-
-
-def _resident(weights: Weights) -> _Resident:
-    if _Resident not in weights.resident:
-        decoder, read = read_decoder(weights.model, weights.dtype)
-        run, fused = weights.kernels, []
-        if run.missing is None:
-            fused = [(module, "forward", fused_norm(run, norm)) for module, norm in read.norms.items()]
-            for module, mlp in read.mlps.items():
-                fused.append((module, "forward", fused_mlp(run, mlp.gate_up, mlp.down, mlp.activation)))
-        weights.resident[_Resident] = _Resident(decoder, fused)
-    resident: _Resident = weights.resident[_Resident]
-    return resident
 
 
 class Runner:
     """Raises Declined, with the reason, for a model that the fast decoder must not serve."""
 
-    def __init__(self, context: Context) -> None:
-        self._context, weights = context, context.weights
-        self._resident = _resident(weights)
+    state: DecodeState
+    _sampler: Sampler
+
+    def __init__(self, context: Context, alone: bool) -> None:
+        """Neighbours in a batch sway the rounding, so only a request `alone` meets other runs' prefixes."""
+        self._context, weights, journal = context, context.weights, context.journal
+        if _Resident not in weights.resident:
+            weights.resident[_Resident] = _Resident(read_decoder(weights.model, weights.dtype))
+        self._resident: _Resident = weights.resident[_Resident]
         self.decoder = self._resident.decoder
-        shapes = Counter(attention.shape for attention in self.decoder.attentions)
-        chosen = {shape: context.patch.step_attention(weights.dtype, *shape, context.journal) for shape in shapes}
+        shapes = Counter[HeadShape](attention.shape for attention in self.decoder.attentions)
+        chosen = {shape: context.patch.step_attention(weights.dtype, *shape, journal) for shape in shapes}
         self._names = tuple(name for name, _ in chosen.values())
         self._attend = {shape: operation for shape, (_, operation) in chosen.items()}
         self._calls = [(chosen[shape][0], layers) for shape, layers in shapes.items()]
-        self.graphed = False
-
-        verdicts = self._resident.verdicts
-        if self._names not in verdicts:
-            verdicts[self._names] = mismatch(weights, self.decoder, self._attend)
-        if verdicts[self._names]:
-            raise Declined(verdicts[self._names])
-        context.fused = self._resident.fused
+        if self._names not in weights.verdicts:
+            weights.verdicts[self._names] = mismatch(weights, self.decoder, self._attend)
+        if reason := weights.verdicts[self._names]:
+            raise Declined(reason)
+        journal.note(*context.patch.notes)
         if weights.kernels.missing and weights.device.type == "cuda":
-            context.journal.note(f"The decoder ran on plain torch, which is slower: {weights.kernels.missing}.")
+            journal.note(f"The decoder ran on plain torch, which is slower: {weights.kernels.missing}.")
 
-    def take(self, rows: int, capacity: int) -> tuple[DecodeState, Sampler]:
-        spare, self._resident.spare = self._resident.spare, None
-        # A larger cache would do, but it is summed in another order, and a seed must not depend on earlier runs.
-        if spare and (spare[0], spare[1].rows, spare[1].capacity) == (self._names, rows, capacity):
-            _, state, sampler = spare
+        self._alone, self._prefixes = alone, self._resident.prefixes if alone else PrefixCache()
+        self._features = _FEATURE_CACHES.setdefault(weights, FeatureCache())
+        self._backends = tuple(context.patch.requested.values())
+        self.stopwatch = Stopwatch(weights.device, journal.seconds)
+        self.graphed = False
+        self._drawn: Tensor | None = None
+        self._finite: WeakKeyDictionary[Sequence, list[Tensor]] = WeakKeyDictionary()
+
+    def open(self, wanted: int, capacity: int, tokens: int) -> int:
+        """Make room for up to `wanted` rows and for chunks of `tokens`, and say how many rows fit."""
+        weights, (spare, self._resident.spare) = self._context.weights, (self._resident.spare, None)
+        self.close()
+        self.stopwatch.switch(None)
+        # A larger cache would do, but torch sums it in another order, and a seed must not depend on earlier runs.
+        same = spare and (spare[0], spare[1].rows, spare[1].capacity) == (self._names, wanted, capacity)
+        if spare and same and spare[1].tokens >= tokens + wanted:
+            _, self.state, self._sampler = spare
         else:
             del spare  # before its successor is allocated
-            kernels = self._context.weights.kernels
-            state = DecodeState(self.decoder, kernels, self._attend, rows, capacity)
-            if problem := state.warm_up():
-                self._context.journal.note(problem)
-            sampler = Sampler(kernels, rows, self.decoder.head.rows)
-        self.graphed = bool(state.graphs)
-        return state, sampler
+            each = row_bytes(self.decoder, capacity) + 8 * self.decoder.head.rows
+            rows = sizing.rows_for(weights.device, wanted, each, sizing.step_bytes(weights, tokens))
+            self.state = DecodeState(self.decoder, weights.kernels, self._attend, rows, capacity, tokens + rows)
+            self.state.warm_up()
+            self._sampler = Sampler(weights.kernels, rows, self.decoder.head.rows)
+        return self.state.rows
 
-    def give_back(self, state: DecodeState, sampler: Sampler) -> None:
-        """Keep a state whose rows are all free, as capturing takes as long as ten tokens."""
+    def close(self, keep: bool = False) -> None:
+        """`keep` a state whose rows are all free, as capturing takes as long as ten tokens."""
+        state, sampler, self._drawn = vars(self).pop("state", None), vars(self).pop("_sampler", None), None
         # One that failed to capture is tried again, so that each run reports the reason.
-        usable = state.graphs or state.kernels.device.type != "cuda"
-        if usable and state.rows * self.decoder.row_bytes(state.capacity) <= _KEPT_BYTES:
+        if keep and state and sampler and not state.problem and state.nbytes <= _KEPT_BYTES:
             self._resident.spare = self._names, state, sampler
 
-    def count_step(self) -> None:
-        for name, layers in self._calls:
-            self._context.journal.count("decode", name, layers)
+    def end(self) -> None:
+        self.close()
+        self.stopwatch.stop()
+        self._features.settle()
+
+    def forget_prefixes(self) -> None:
+        self._prefixes.clear()
+        self._resident.prefixes.clear()
+
+    def admit(self, sequence: Sequence) -> None:
+        """Start its row, from the longest beginning that is known."""
+        self.stopwatch.switch("prefill")
+        sequence.length = self._prefixes.restore(self._chain(sequence), self.state.cache, sequence.row)
+        if not sequence.length:
+            self.state.cache.begin(sequence.row)
+        self._context.reused_tokens += sequence.length
+        self._context.reused_features += self._drop_read_media(sequence) and not sequence.media
+
+    def step(self, answers: Collection[Sequence], prompts: Collection[Sequence], shared: Collection[object]) -> None:
+        """Launch the answers' drawn tokens and each prompt's next chunk. Other requests want what is `shared` too."""
+        context = self._context
+        self._encode(prompts, shared)
+        self.stopwatch.switch("prefill" if prompts else "decode")
+        tokens = [
+            AnswerToken(each.row, each.length, each.next_position + each.length - len(each.ids)) for each in answers
+        ]
+        chunks = [self._chunk(sequence) for sequence in prompts]
+        self.state.advance(self._drawn, tokens, chunks, partial(context.patch.attend_prompt, context.journal))
+        for sequence in answers:
+            sequence.length += 1
+        for sequence in prompts:
+            start, stop = sequence.length, sequence.next_stop
+            sequence.length = stop
+            self._drop_read_media(sequence)
+            if stop in sequence.prefixes and (self._alone or sequence.prefixes[stop] in shared):
+                chain = self._chain(sequence)[: sequence.splits.index(stop)]
+                room = sizing.prefix_room(context.weights.device, self._prefixes.nbytes)
+                self._prefixes.keep(chain, self.state.cache, sequence.row, start, stop, room)
+        for name, layers in self._calls if answers else ():
+            context.journal.count("decode", name, layers)
+        context.decoded_tokens += 0 if prompts else len(answers)
+        self.graphed = bool(self.state.graphs)
+        if self.state.problem:
+            context.journal.note(self.state.problem)
+
+    def start_answer(self, sequence: Sequence) -> None:
+        prompt = sequence.prompt
+        self._sampler.configure(sequence.row, self._context.sampling(prompt), prompt.inputs["input_ids"])
+        prompt.inputs.clear()
+        prompt.images.clear()
+
+    def draw(self, rows: Mapping[int, tuple[int, np.ndarray | None]]) -> None:
+        self._drawn = self._sampler.draw(self.state.logits[: self.state.row_bucket(max(rows) + 1)], rows)
+
+    def fetch(self) -> list[int | None]:
+        return self._sampler.fetch()
+
+    def features_are_finite(self, sequence: Sequence) -> bool:
+        return all(self._finite.get(sequence, ()))
+
+    def release(self, row: int, poisoned: bool) -> None:
+        self._sampler.configure(row, Sampling())
+        if poisoned:
+            self.state.cache.scrub(row)
+            self.forget_prefixes()
+
+    def move(self, sequence: Sequence, row: int) -> None:
+        self.state.move(sequence.row, row)
+        self._sampler.move(sequence.row, row)
+        sequence.row = row
+
+    def _chain(self, sequence: Sequence) -> list[object]:
+        return [(self._backends, name) for name in sequence.prefixes.values()]
+
+    def _encode(self, prompts: Collection[Sequence], shared: Collection[object]) -> None:
+        context, device = self._context, self._context.weights.device
+        owners = {
+            item: each
+            for each in prompts
+            for item in each.media
+            if item.places[0] < each.next_stop and item not in each.features
+        }
+
+        def alone(item: MediaItem) -> bool:
+            """One that spans two chunks may be wanted again without its neighbours, after a reused prefix."""
+            owner = owners[item]
+            spans_chunks = item.places[0] < owner.length or item.places[-1] >= owner.next_stop
+            return spans_chunks or (context.reuses_media and item.key in shared)
+
+        reused: set[Sequence] = set()
+        for group in groups_of(owners, alone):
+            self.stopwatch.switch("vision")
+            key = (self._backends, *(item.key for item in group)) if context.reuses_media else None
+            if key and (features := self._features.get(key, device)) is not None:
+                reused.update(owners[item] for item in group)
+            else:
+                with context.patch.applied(context.journal):
+                    features = encode(context.weights.model, group, device)
+                if key:
+                    self._features.put(key, features)
+            for item, own in zip(group, features.split([len(item.places) for item in group], dim=1), strict=True):
+                owners[item].features[item] = own
+                # Read only if the logits turn out not to be finite, so that nothing waits for it.
+                self._finite.setdefault(owners[item], []).append(
+                    own[0].sum(dim=1, dtype=torch.float32).isfinite().all()
+                )
+        context.reused_features += len(reused)
+
+    def _chunk(self, sequence: Sequence) -> Chunk:
+        start, stop = sequence.length, sequence.next_stop
+        placed = []
+        for item, features in sequence.features.items():
+            first, last = item.places.searchsorted([start, stop])
+            for begin, end in runs_of(item.places[first:last]):
+                placed.append((begin, features[:, first : first + end - begin]))
+                first += end - begin
+        images = [(max(a, start), min(b, stop)) for a, b in sequence.images if a < stop and b > start]
+        ids, positions = sequence.ids[start:stop], sequence.positions[:, start:stop]
+        return Chunk(sequence.row, start, ids, positions, images, placed, stop == len(sequence.ids))
+
+    def _drop_read_media(self, sequence: Sequence) -> bool:
+        read = [item for item in sequence.media if item.places[-1] < sequence.length]
+        for item in read:
+            sequence.media.remove(item)
+            sequence.features.pop(item, None)
+        return bool(read)

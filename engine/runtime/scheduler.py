@@ -1,164 +1,190 @@
-"""Who runs next: prefill prompts into free rows, advance all rows together, and hand answers over as they end."""
+"""Who runs next: each step advances every answer by a token, and some prompts by a chunk."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 
-import torch
-
 from ...errors import FoveaError
-from ..chat.prompt import Prompt
-from ..decoder.sampler import Sampler, Sampling
-from ..decoder.state import DecodeState
+from ...kernels.profiles.gpu import is_out_of_memory
 from . import sizing
 from .context import ActiveRequest, Context, Outcome
-from .prefill import AUDIO_INPUTS, prefill, reach
 from .request_queue import Job, RequestQueue
 from .runner import Runner
+from .sequence import MOST_CHUNK_TOKENS, Sequence
+
+# A step this full is at the speed of the arithmetic. More steps give the answers more tokens on the way.
+STEP_TOKENS = 1280
+_SMALL_IN_A_ROW = 8  # after so many, the room that a large request took is shared out again
 
 
 class Scheduler:
     def __init__(self, context: Context, runner: Runner, queue: RequestQueue, count: int, batch_size: int) -> None:
         self._context, self._runner, self._queue, self._count, self._asked = context, runner, queue, count, batch_size
-        self._most_rows = min(count, batch_size or count)
-        self._most_tokens = sizing.PREFILL_TOKENS
-        self._rig: tuple[DecodeState, Sampler] | None = None
-        self._active: dict[int, ActiveRequest] = {}
+        self._most_rows = self._wanted_rows = sizing.most_rows(context.weights.device, min(count, batch_size or count))
+        self._running: dict[Sequence, ActiveRequest] = {}  # oldest first
+        self._drawn: list[Sequence] = []  # those whose newest token the host has yet to read
         self._taken: dict[int, Job] = {}  # out of the queue and not yet answered
         self._done: deque[Outcome] = deque()
-        self._capacity = self._at_once = 0
-        self.rows = 0
+        self._neighbours: deque[Sequence] = deque(maxlen=2)  # the last to be admitted
+        self._capacity = self._small = self.rows = 0
 
     def __iter__(self) -> Iterator[Outcome]:
-        while self._active or self._context.peek(self._queue):
+        while self._running or self._context.peek(self._queue):
             exhausted = False
             try:
-                while self._admit():
-                    pass
-                if self._active:
-                    self._step()
-            except torch.OutOfMemoryError:
-                exhausted = True
+                self._step()
+            except (RuntimeError, MemoryError) as error:
+                if not (exhausted := is_out_of_memory(error)):
+                    raise
             if exhausted:  # outside the handler, whose traceback holds on to the memory
                 self._shrink()
+            if self._done:
+                self._runner.stopwatch.switch(None)
             while self._done:
                 yield self._done.popleft()
-        if self._rig:
-            self._runner.give_back(*self._rig)
-
-    def close(self) -> None:
-        self._rig = None
-
-    def _admit(self) -> bool:
-        """Prefill the next few prompts into free rows, and say whether there were any."""
-        context, group = self._context, self._next_group()
-        if not group:
-            return False
-        assert self._rig is not None
-        state, sampler = self._rig
-        context.watch(group[0][0].index, None)
-        ready = []
-        for (job, prompt), features in zip(group, context.see([prompt for _, prompt in group]), strict=True):
-            if isinstance(features, FoveaError):
-                self._settle((job.index, features))
-            else:
-                ready.append((job, prompt, features))
-        if not ready:
-            return True
-        model = context.weights.model
-        with context.timed("prefill"):
-            with context.patched([features for _, _, features in ready]):
-                results = prefill(model, [prompt.inputs for _, prompt, _ in ready], context.weights.device)
-            free = [row for row in range(state.rows) if row not in self._active]
-            for row, (job, prompt, _), prefilled in zip(free, ready, results, strict=False):
-                state.admit(row, prefilled)
-                sampler.configure(row, context.sampling(prompt), prompt.inputs["input_ids"])
-                self._active[row] = context.begin(job, prompt)
-        return True
-
-    def _next_group(self) -> list[tuple[Job, Prompt]]:
-        # Waiting for prompts, rather than taking those that happen to be ready, keeps batches repeatable.
-        group: list[tuple[Job, Prompt]] = []
-        while not (self._rig and len(self._active) + len(group) == self.rows):
-            if not (ahead := self._context.peek(self._queue)):
-                break
-            job, prompt = ahead
-            if isinstance(prompt, FoveaError):
-                self._queue.pop()
-                self._done.append((job.index, prompt))
-                break  # so that a long row of bad files streams out too
-            needed = reach(self._context.weights.model, prompt.inputs) + prompt.max_tokens
-            fits = self._rig is not None and needed <= self._rig[0].capacity
-            if (not fits and (self._active or group)) or not self._go_together([*(each for _, each in group), prompt]):
-                break
-            self._queue.pop()
-            self._taken[job.index] = job
-            if not fits:
-                self._make_room(needed, prompt.tokens, self._count - job.index)
-            group.append((job, prompt))
-        return group
-
-    def _go_together(self, prompts: list[Prompt]) -> bool:
-        padded = len(prompts) * max(prompt.tokens for prompt in prompts)
-        little_padding = padded <= 1.25 * sum(prompt.tokens for prompt in prompts) + 256
-        silent = not any(AUDIO_INPUTS[0] in prompt.inputs for prompt in prompts)
-        return len(prompts) == 1 or (padded <= self._at_once and little_padding and silent)
-
-    def _make_room(self, needed: int, tokens: int, remaining: int) -> None:
-        """Growing means waiting for every row to end, so a state that has been outgrown gets room to spare."""
-        weights, self._rig = self._context.weights, None
-        self._capacity = sizing.capacity_for(needed * 5 // 4 if self._capacity else needed)
-        row_bytes = self._runner.decoder.row_bytes(self._capacity) + 8 * self._runner.decoder.head.rows
-        wanted = max(1, min(self._most_rows, remaining))
-        self.rows, at_once = sizing.plan_batch(
-            weights.device, wanted, row_bytes, weights.prefill_bytes_per_token, tokens
-        )
-        self._at_once = min(at_once, self._most_tokens)
-        if self._asked and self.rows < wanted:
-            self._context.journal.note(f"batch_size {self._asked} is more than fits here, so {self.rows} ran at once.")
-        with self._context.timed("setup"):
-            self._rig = self._runner.take(self.rows, self._capacity)
+        self._runner.close(keep=True)
 
     def _step(self) -> None:
-        assert self._rig is not None
-        context, (state, sampler) = self._context, self._rig
-        with context.timed("decode", wait_for_gpu=False):
-            rows = {row: (len(work.answer.tokens), work.answer.allowed()) for row, work in self._active.items()}
-            tokens = sampler.draw(state.logits[: state.bucket(max(rows) + 1)], rows)
-            # A GPU starts on the next token before the host has seen this one, and so never waits for Python.
-            if any(len(work.answer.tokens) + 1 < work.prompt.max_tokens for work in self._active.values()):
-                state.advance(tokens)
-                self._runner.count_step()
-            self._hand_out(sampler.fetch())
+        context, runner = self._context, self._runner
+        answers = [each for each in self._drawn if self._has_room_for_more(self._running[each])]
+        prompts = self._next_prompts()
+        for sequence in prompts:
+            context.watch(self._running[sequence].job.index, None)
+        # The device starts on the next token before the host has seen this one, and so never waits for Python.
+        if answers or prompts:
+            runner.step(answers, prompts, self._shared(prompts))
+        self._hand_out()
+        started = [each for each in prompts if not each.has_prompt_left]
+        for sequence in started:
+            runner.start_answer(sequence)
+        self._drawn = [each for each in (*answers, *started) if each in self._running]
+        if not self._drawn:
+            return
+        if not prompts:
+            self._close_ranks()
+        works = {each.row: self._running[each] for each in self._drawn}
+        if context.inspect:
+            for row, work in works.items():
+                context.inspect(work.job.index, runner.state.logits[row])
+        runner.draw({row: (len(work.answer.tokens), work.answer.allowed()) for row, work in works.items()})
 
-    def _hand_out(self, drawn: list[int | None]) -> None:
-        assert self._rig is not None
-        context, (state, sampler) = self._context, self._rig
-        for row, work in list(self._active.items()):
-            token = drawn[row]
+    @staticmethod
+    def _has_room_for_more(work: ActiveRequest) -> bool:
+        return len(work.answer.tokens) + 1 < work.prompt.max_tokens
+
+    def _next_prompts(self) -> list[Sequence]:
+        """Those with a chunk in this step: the ones under way, and then new ones."""
+        chosen: list[Sequence] = []
+        waiting, tokens = deque(each for each in self._running if each.has_prompt_left), 0
+        while sequence := waiting.popleft() if waiting else self._admit(tokens):
+            tokens += sequence.next_stop - sequence.length
+            if chosen and tokens > STEP_TOKENS:
+                break
+            chosen.append(sequence)
+        return chosen
+
+    def _admit(self, tokens: int) -> Sequence | None:
+        # Waiting for prompts, rather than taking those that happen to be ready, keeps batches repeatable.
+        if len(self._running) == self.rows > 0 or tokens >= STEP_TOKENS or not (ahead := self._peek()):
+            return None
+        job, sequence = ahead
+        if isinstance(sequence, FoveaError):
+            self._queue.pop()
+            self._done.append((job.index, sequence))
+            return None  # so that a long row of bad files streams out too
+        fits = self._fits(sequence)
+        if (self._running and not fits) or self._awaits_prefix(sequence):
+            return None
+        self._queue.pop()
+        self._taken[job.index] = job
+        if not fits:
+            self._make_room(sequence, self._count - job.index)
+        self._small = self._small + 1 if 2 * sequence.reach <= self._capacity else 0
+        sequence.row = min(set(range(self.rows)) - {each.row for each in self._running})
+        self._running[sequence] = self._context.begin(job, sequence.prompt)
+        self._runner.admit(sequence)
+        self._neighbours.append(sequence)
+        return sequence
+
+    def _peek(self) -> tuple[Job, Sequence | FoveaError] | None:
+        return self._context.peek(self._queue)
+
+    def _fits(self, sequence: Sequence) -> bool:
+        if not self._capacity or sequence.reach > self._capacity:
+            return False
+        cramped = self._small >= _SMALL_IN_A_ROW and 2 * self.rows <= self._wanted_rows
+        return not cramped and sequence.longest_chunk + self.rows <= self._runner.state.tokens
+
+    def _awaits_prefix(self, sequence: Sequence) -> bool:
+        """Whether a running prompt is still computing a beginning that this one shares."""
+        return any(
+            stop > each.length and sequence.prefixes.get(stop) == name
+            for each in self._running
+            for stop, name in each.prefixes.items()
+        )
+
+    def _shared(self, prompts: list[Sequence]) -> set[object]:
+        """The prefixes and media of these prompts that their neighbours in the queue have too."""
+        if not prompts or self._count == 1:
+            return set()
+        near = {*prompts, *self._neighbours}
+        if (ahead := self._peek()) and isinstance(ahead[1], Sequence):
+            near.add(ahead[1])
+        counts = Counter(key for each in near for key in (*each.prefixes.values(), *each.media_keys))
+        return {key for key, count in counts.items() if count > 1}
+
+    def _make_room(self, sequence: Sequence, remaining: int) -> None:
+        """Growing means waiting for every row to end, so a state that has been outgrown gets room to spare."""
+        outgrown = 0 < self._capacity < sequence.reach
+        if self._small >= _SMALL_IN_A_ROW:
+            self._most_rows = self._wanted_rows
+        self._capacity, self._small = sizing.capacity_for(sequence.reach * 5 // 4 if outgrown else sequence.reach), 0
+        wanted = self.rows = max(1, min(self._most_rows, remaining))
+        tokens = sequence.longest_chunk
+        if wanted > 1:
+            tokens = max(STEP_TOKENS, tokens, min(tokens * 5 // 4, MOST_CHUNK_TOKENS))
+        with self._context.timed("setup"):
+            self.rows = self._runner.open(wanted, self._capacity, tokens)
+        if self._asked and self.rows < min(self._asked, remaining) and self._most_rows == self._wanted_rows:
+            self._context.journal.note(f"batch_size {self._asked} is more than fits here, so {self.rows} ran at once.")
+
+    def _hand_out(self) -> None:
+        context, runner = self._context, self._runner
+        tokens = runner.fetch() if self._drawn else []
+        for sequence in self._drawn:
+            work, token = self._running[sequence], tokens[sequence.row]
             if token is None:
-                self._settle((work.job.index, context.broken_logits(work)))
+                outcome: Outcome = work.job.index, context.broken_logits(work, runner.features_are_finite(sequence))
             else:
                 work.push(token)
                 context.watch(work.job.index, work.answer)
                 if work.answer.finish_reason is None:
                     continue
-                self._settle(context.finish(work))
-            del self._active[row]
-            state.release(row, poisoned=token is None)
-            sampler.configure(row, Sampling())
+                outcome = context.finish(work)
+            del self._running[sequence], self._taken[work.job.index]
+            self._done.append(outcome)
+            runner.release(sequence.row, poisoned=token is None)
 
-    def _settle(self, outcome: Outcome) -> None:
-        del self._taken[outcome[0]]
-        self._done.append(outcome)
+    def _close_ranks(self) -> None:
+        """Move the last answers of a draining batch to the first rows, where a smaller graph serves them."""
+        state, taken = self._runner.state, {each.row for each in self._running}
+        needed = state.row_bucket(len(taken))
+        if max(taken) >= needed and not self._peek():
+            free = (row for row in range(needed) if row not in taken)
+            for sequence in [each for each in self._running if each.row >= needed]:
+                self._runner.move(sequence, next(free))
 
     def _shrink(self) -> None:
         """Start the unfinished answers again in half the rows. Their seeds give them the same random numbers."""
-        jobs, self._taken, self._active, self._rig, self._capacity = list(self._taken.values()), {}, {}, None, 0
-        if self._context.weights.device.type == "cuda":
-            torch.cuda.empty_cache()
+        jobs, self._taken, self._running, self._drawn = list(self._taken.values()), {}, {}, []
+        self._capacity = self._small = 0
+        self._neighbours.clear()
+        self._runner.close()
+        self._runner.forget_prefixes()
+        sizing.release_memory(self._context.weights.device)
         if self.rows == 1:
             self._done.extend(map(self._context.out_of_memory, jobs))
+            self._most_rows = self._wanted_rows  # the one that did not fit is gone
             return
-        self._most_rows, self._most_tokens = self.rows // 2, self._most_tokens // 2
+        self._most_rows = self.rows // 2
         self._context.journal.note(f"Memory ran out at batch {self.rows}, so the run went on at {self._most_rows}.")
         self._queue.put_back(jobs)

@@ -1,15 +1,31 @@
-"""How many rows fit beside the weights."""
+"""How many rows fit beside the weights. Imports nothing heavy."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import torch
 
+if TYPE_CHECKING:
+    from ..loading.weights import Weights
+
 MOST_ROWS = 64
 MOST_CPU_ROWS = 8
-PREFILL_TOKENS = 4608  # a batch of prompts beyond this takes more memory and is no faster
 _BLOCK = 256
+_ENCODER_BYTES = 256 * 2**20  # the vision encoder's activations for one group of images
 
 
 def capacity_for(tokens: int) -> int:
     return -(-tokens // _BLOCK) * _BLOCK
+
+
+def most_rows(device: torch.device, wanted: int) -> int:
+    return min(wanted, MOST_ROWS if device.type == "cuda" else MOST_CPU_ROWS)
+
+
+def step_bytes(weights: Weights, tokens: int) -> int:
+    """What a step of so many tokens needs beside the KV cache: the layers' buffers, the images' features, scratch."""
+    return _ENCODER_BYTES + 40 * tokens * weights.dtype.itemsize * weights.model.config.get_text_config().hidden_size
 
 
 def free_bytes(device: torch.device) -> int:
@@ -18,10 +34,17 @@ def free_bytes(device: torch.device) -> int:
     return int(0.9 * (torch.cuda.mem_get_info(device)[0] + idle))
 
 
-def plan_batch(device: torch.device, wanted: int, row_bytes: int, token_bytes: int, tokens: int) -> tuple[int, int]:
-    """Rows, and the tokens to prefill at once, for prompts of about `tokens`."""
-    if device.type != "cuda":
-        return min(wanted, MOST_CPU_ROWS), PREFILL_TOKENS
-    free = free_bytes(device)
-    at_once = max(tokens, min(PREFILL_TOKENS, free // 4 // token_bytes))
-    return max(1, min(wanted, MOST_ROWS, (free - at_once * token_bytes) // row_bytes)), at_once
+def rows_for(device: torch.device, wanted: int, row_bytes: int, beside: int) -> int:
+    if device.type != "cuda" or wanted == 1:
+        return wanted
+    return max(1, min(wanted, (free_bytes(device) - beside) // row_bytes))
+
+
+def prefix_room(device: torch.device, held: int) -> int:
+    """The prefix cache takes only what a step leaves over."""
+    return 2**62 if device.type != "cuda" else held + max(0, free_bytes(device) - _ENCODER_BYTES)
+
+
+def release_memory(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()

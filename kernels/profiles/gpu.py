@@ -1,11 +1,14 @@
 """The one place that tells GPUs apart, and finds out whether Triton launches on them."""
 
+import re
 import sys
 from dataclasses import dataclass
 from functools import cache
 from typing import Literal
 
 import torch
+
+_OUT_OF_MEMORY = re.compile(r"out ?of ?memory|_ALLOC(ATION)?_FAILED|can.t allocate memory|not enough memory", re.I)
 
 
 @dataclass(frozen=True)
@@ -53,11 +56,18 @@ def triton_problem(device: torch.device) -> str | None:
         from ..triton.probe import launch_probe
 
         launch_probe(device)
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         if isinstance(error, ModuleNotFoundError) and (error.name or "").partition(".")[0] == "triton":
             package = "triton-windows" if sys.platform == "win32" else "triton"
             return f'Triton is not installed (install it with: "{sys.executable}" -m pip install {package})'
         return f"Triton does not work here ({type(error).__name__}: {error})"
     return None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only torch's CUDA allocator has a class for it. Drivers, cuBLAS, MPS and the CPU each have their own words."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))

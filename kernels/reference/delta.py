@@ -7,10 +7,11 @@ from torch.nn import functional
 from .norm import Norm
 
 
-def conv_step(x: Tensor, weight: Tensor, recent: Tensor, out: Tensor) -> None:
-    """Shift x (rows, channels) into recent (rows, channels, taps), convolve, and apply SiLU."""
-    recent.copy_(torch.cat([recent[..., 1:], x[..., None]], dim=-1))
-    out.copy_(functional.silu((recent.float() * weight).sum(-1).to(x.dtype)))
+def conv_step(x: Tensor, weight: Tensor, recent: Tensor, live: Tensor, out: Tensor) -> None:
+    """Shift x (rows, channels) into the live rows of recent (rows, channels, taps), convolve, and apply SiLU."""
+    shifted = torch.cat([recent[..., 1:], x[..., None]], dim=-1)
+    torch.where(live[:, None, None] > 0, shifted, recent, out=recent)
+    out.copy_(functional.silu((shifted.float() * weight).sum(-1).to(x.dtype)))
 
 
 def delta_step(
@@ -21,19 +22,27 @@ def delta_step(
     decay_bias: Tensor,
     norm: Norm,
     recurrent: Tensor,  # (rows, value heads, key dim, value dim), fp32
+    live: Tensor,  # (rows,): the state of a row with 0 stays as it is
     out: Tensor,  # (rows, value heads * value dim)
 ) -> None:
-    rows, heads, key_dim, value_dim = recurrent.shape
-    q, k = qkv[:, : -heads * value_dim].float().view(rows, 2, -1, key_dim).unbind(1)
+    q, k, v, strength, decay = operands(qkv, rates, decay_log, decay_bias, recurrent.shape[1:])
+    is_live = live[:, None] > 0
+    recurrent.mul_(decay.where(is_live, 0).exp()[..., None, None])
+    correction = (v - (recurrent * k[..., None]).sum(-2)) * strength.where(is_live, 0)[..., None]
+    recurrent.addcmul_(k[..., None], correction[:, :, None])
+    recalled = (recurrent * q[..., None]).sum(-2).to(out.dtype)
+    out.copy_(norm(recalled).flatten(1) * functional.silu(gate.float()))
+
+
+def operands(qkv: Tensor, rates: Tensor, decay_log: Tensor, decay_bias: Tensor, shape: torch.Size) -> list[Tensor]:
+    """In fp32, for each token and value head: query, key, value, write strength, and the logarithm of the decay."""
+    heads, key_dim, value_dim = shape
+    q, k = qkv[:, : -heads * value_dim].float().view(len(qkv), 2, -1, key_dim).unbind(1)
     q, k = (
         (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)).repeat_interleave(heads // x.shape[1], dim=1)
         for x in (q, k)
     )
-    v = qkv[:, -heads * value_dim :].float().view(rows, heads, value_dim)
-    strength, decay = rates.chunk(2, dim=-1)
-
-    recurrent.mul_((-decay_log.float().exp() * functional.softplus(decay.float() + decay_bias)).exp()[..., None, None])
-    correction = (v - (recurrent * k[..., None]).sum(-2)) * strength.sigmoid()[..., None]
-    recurrent.addcmul_(k[..., None], correction[:, :, None])
-    recalled = (recurrent * (q * key_dim**-0.5)[..., None]).sum(-2).to(out.dtype)
-    out.copy_(norm(recalled).flatten(1) * functional.silu(gate.float()))
+    v = qkv[:, -heads * value_dim :].float().view(len(qkv), heads, value_dim)
+    strength, rate = rates.chunk(2, dim=-1)
+    decay = -decay_log.float().exp() * functional.softplus(rate.float() + decay_bias)
+    return [q * key_dim**-0.5, k, v, strength.sigmoid().float(), decay]

@@ -1,4 +1,4 @@
-"""RMS normalisation, alone and fused with the residual addition."""
+"""RMS and layer normalisation, alone and fused with the residual addition."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 # Families differ in where they round: before the weight, after it, or after multiplying by 1 + weight.
-Style = Literal["round_first", "round_last", "one_plus"]
+# The vision encoders' layer norm also centres, and adds a bias.
+Style = Literal["round_first", "round_last", "one_plus", "layer"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,12 +18,15 @@ class Norm:
     weight: Tensor | None
     eps: float
     style: Style
+    bias: Tensor | None = None
 
     @property
     def variant(self) -> Hashable:
         return self.weight is None, self.style
 
     def __call__(self, x: Tensor) -> Tensor:
+        if self.style == "layer":
+            return functional.layer_norm(x, x.shape[-1:], self.weight, self.bias, self.eps)
         if self.weight is None or self.style == "round_first":
             unit = functional.rms_norm(x, x.shape[-1:], None, self.eps)
             return unit if self.weight is None else unit * self.weight

@@ -1,4 +1,4 @@
-"""One token's way into attention: QK norm, RoPE and the cache write."""
+"""The tokens' way into attention: QK norm, RoPE and the write to the KV cache."""
 
 import torch
 from torch import Tensor
@@ -7,27 +7,32 @@ from .norm import Norm
 
 
 def rope_cache(
-    q: Tensor,  # (rows, heads, dim), strided
-    k: Tensor | None,  # (rows, kv heads, dim), strided; None in a layer that reads another layer's cache
+    q: Tensor,  # (tokens, heads, dim), strided
+    k: Tensor | None,  # (tokens, kv heads, dim), strided; None in a layer that reads another layer's cache
     v: Tensor | None,
     q_norm: Norm | None,
     k_norm: Norm | None,
     v_norm: Norm | None,
     cos: Tensor,  # (positions, rotated dims)
     sin: Tensor,
-    positions: Tensor,  # (rows,)
-    lengths: Tensor,  # (rows,), this token included
-    k_cache: Tensor,  # (rows, kv heads, slots, dim), a ring
+    axes: Tensor,  # (rotated dims,): which of a token's three positions turns each dim
+    positions: Tensor,  # (tokens, 3), strided
+    rows: Tensor,  # (tokens,): each token's row of the cache
+    slots: Tensor,  # (tokens,): and its slot there
+    k_cache: Tensor,  # (rows, kv heads, slots, dim)
     v_cache: Tensor,
     q_out: Tensor,
+    kv_out: Tensor | None,  # (tokens, 2, kv heads, dim): the keys and values again, in the order of the tokens
 ) -> None:
-    cos, sin = cos[positions][:, None], sin[positions][:, None]
+    turns = positions.index_select(1, axes)
+    cos, sin = cos.gather(0, turns)[:, None], sin.gather(0, turns)[:, None]
     q_out.copy_(_rotated(q if q_norm is None else q_norm(q), cos, sin))
     if k is None or v is None:
         return
-    slots = ((lengths.long() - 1) % k_cache.shape[2]).view(-1, 1, 1, 1).expand_as(k[:, :, None])
-    k_cache.scatter_(2, slots, _rotated(k if k_norm is None else k_norm(k), cos, sin)[:, :, None])
-    v_cache.scatter_(2, slots, (v if v_norm is None else v_norm(v))[:, :, None])
+    k, v = _rotated(k if k_norm is None else k_norm(k), cos, sin), v if v_norm is None else v_norm(v)
+    k_cache[rows, :, slots], v_cache[rows, :, slots] = k, v
+    if kv_out is not None:
+        torch.stack([k, v], dim=1, out=kv_out)
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..reference.activation import Activation
-from .launcher import Launcher
+from .launcher import Launcher, take_turn
 
 _BLOCK = 1024
 
@@ -33,7 +33,9 @@ def _gated(
     WIDTH: tl.constexpr,
     ACTIVATION: tl.constexpr,
     BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    take_turn(EARLY)
     DTYPE: tl.constexpr = out.dtype.element_ty
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -49,4 +51,4 @@ _launch = Launcher(_gated)
 def gated(gate: Tensor, up: Tensor, activation: Activation, out: Tensor) -> None:
     tokens, width = out.shape
     strides = gate.stride(0), up.stride(0), out.stride(0)
-    _launch((tokens, -(-width // _BLOCK), 1), (gate, up, out), (), (*strides, width, activation, _BLOCK))
+    _launch.early((tokens, -(-width // _BLOCK), 1), (gate, up, out), (), (*strides, width, activation, _BLOCK))

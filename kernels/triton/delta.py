@@ -11,11 +11,12 @@ from .norm import inverse_rms, unpack, weigh
 _CHANNEL_BLOCK = 128
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["live"])
 def _conv_step(
     x: tl.tensor,
     weight: tl.tensor,
     recent: tl.tensor,
+    live: tl.tensor,
     out: tl.tensor,
     x_stride: tl.tensor,
     CHANNELS: tl.constexpr,
@@ -35,14 +36,14 @@ def _conv_step(
             value = tl.load(x + row * x_stride + channel, mask=inside, other=0.0)
         total += value.to(tl.float32) * tl.load(weight + channel * TAPS + tap, mask=inside, other=0.0).to(tl.float32)
         tl.debug_barrier()  # the slot was read one turn ago, perhaps by another thread
-        tl.store(taps + tap, value, mask=inside)
+        tl.store(taps + tap, value, mask=inside & (tl.load(live + row) > 0))
     tl.store(out + row * CHANNELS + channel, activate(total.to(DTYPE).to(tl.float32), "silu").to(DTYPE), mask=inside)
 
 
-def conv_step(x: Tensor, weight: Tensor, recent: Tensor, out: Tensor) -> None:
+def conv_step(x: Tensor, weight: Tensor, recent: Tensor, live: Tensor, out: Tensor) -> None:
     rows, channels, taps = recent.shape
     _conv_step[(rows, -(-channels // _CHANNEL_BLOCK))](
-        x, weight, recent, out, x.stride(0), channels, taps, _CHANNEL_BLOCK, num_warps=2
+        x, weight, recent, live, out, x.stride(0), channels, taps, _CHANNEL_BLOCK, num_warps=2
     )
 
 
@@ -53,6 +54,13 @@ def _unit_length(pointer: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def log_decay(rate: tl.tensor, decay_log: tl.tensor, decay_bias: tl.tensor) -> tl.tensor:
+    """From a token's rate, and pointers to its head's two weights."""
+    rate = rate.to(tl.float32) + tl.load(decay_bias).to(tl.float32)
+    return -tl.exp(tl.load(decay_log).to(tl.float32)) * (tl.maximum(rate, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(rate))))
+
+
+@triton.jit(do_not_specialize_on_alignment=["live"])
 def _delta_step(
     qkv: tl.tensor,
     gates: tl.tensor,
@@ -60,6 +68,7 @@ def _delta_step(
     decay_log: tl.tensor,
     decay_bias: tl.tensor,
     recurrent: tl.tensor,
+    live: tl.tensor,
     out: tl.tensor,
     gates_stride: tl.tensor,
     weight: tl.tensor,
@@ -83,13 +92,11 @@ def _delta_step(
     v = tl.load(qkv + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + value).to(tl.float32)
     gate = tl.load(gates + head * VALUE_DIM + value).to(tl.float32)
     strength = tl.sigmoid(tl.load(rates).to(tl.float32)).to(DTYPE).to(tl.float32)
-    rate = tl.load(rates + HEADS).to(tl.float32) + tl.load(decay_bias + head).to(tl.float32)
-    softplus = tl.maximum(rate, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(rate)))
 
     place = recurrent + ((row * HEADS + head) * KEY_DIM + key[:, None]) * VALUE_DIM + value[None, :]
-    state = tl.load(place) * tl.exp(-tl.exp(tl.load(decay_log + head).to(tl.float32)) * softplus)
+    state = tl.load(place) * tl.exp(log_decay(tl.load(rates + HEADS), decay_log + head, decay_bias + head))
     state += k[:, None] * ((v - tl.sum(state * k[:, None], axis=0)) * strength)[None, :]
-    tl.store(place, state)
+    tl.store(place, state, mask=tl.load(live + row) > 0)
     recalled = tl.sum(state * q[:, None], axis=0).to(DTYPE).to(tl.float32)
     normed = weigh(recalled * inverse_rms(recalled, eps, VALUE_DIM), weight, value, VALUE_DIM, STYLE, DTYPE)
     tl.store(out + (row * HEADS + head) * VALUE_DIM + value, (normed * activate(gate, "silu")).to(DTYPE))
@@ -103,10 +110,11 @@ def delta_step(
     decay_bias: Tensor,
     norm: Norm,
     recurrent: Tensor,
+    live: Tensor,
     out: Tensor,
 ) -> None:
     rows, heads, key_dim, value_dim = recurrent.shape
     key_heads = (qkv.shape[1] - heads * value_dim) // (2 * key_dim)
-    pointers = qkv, gate, rates, decay_log, decay_bias, recurrent, out
+    pointers = qkv, gate, rates, decay_log, decay_bias, recurrent, live, out
     sizes = key_heads, heads, key_dim, value_dim, key_dim**-0.5
     _delta_step[(rows, heads)](*pointers, gate.stride(0), *unpack(norm), *sizes, num_warps=8)

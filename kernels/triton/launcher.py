@@ -4,7 +4,19 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
+
+from ..profiles.gpu import describe
+
+
+@triton.jit
+def take_turn(EARLY: tl.constexpr) -> None:
+    """The first thing in a kernel that is launched early: wait for the one before, and let the next be launched."""
+    if EARLY:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
 
 
 class Launcher:
@@ -13,6 +25,20 @@ class Launcher:
     def __init__(self, kernel: Any) -> None:
         self._kernel = kernel
         self._variants: dict[Hashable, Any] = {}
+
+    def early(
+        self,
+        grid: tuple[int, int, int],
+        pointers: Sequence[Any],
+        numbers: Sequence[float],
+        constants: tuple[Hashable, ...],
+        **options: Hashable,
+    ) -> None:
+        """For a kernel whose last constant is `take_turn`'s. From Hopper on, this closes the gap between kernels."""
+        if describe(pointers[0].device).sm >= 90:
+            self(grid, pointers, numbers, (*constants, True), **options, launch_pdl=True)
+        else:
+            self(grid, pointers, numbers, (*constants, False), **options)
 
     def __call__(
         self,

@@ -1,11 +1,11 @@
-"""RMS normalisation, alone and fused with the residual addition."""
+"""RMS and layer normalisation, alone and fused with the residual addition."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..reference.norm import Norm
-from .launcher import Launcher
+from .launcher import Launcher, take_turn
 
 
 def unpack(norm: Norm | None) -> tuple[Tensor | None, float, str]:
@@ -43,6 +43,7 @@ def _add_norm(
     out: tl.tensor,
     update_weight: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,
     tokens: tl.tensor,
     update_eps: tl.tensor,
     eps: tl.tensor,
@@ -51,7 +52,9 @@ def _add_norm(
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    take_turn(EARLY)
     DTYPE: tl.constexpr = out.dtype.element_ty
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, BLOCK)[None, :]
@@ -67,7 +70,12 @@ def _add_norm(
         if scale is not None:
             x = (x * tl.load(scale).to(tl.float32)).to(DTYPE).to(tl.float32)
         tl.store(hidden + place, x.to(DTYPE), mask=inside)
-    normed = weigh(x * inverse_rms(x, eps, WIDTH), weight, column, WIDTH, STYLE, DTYPE)
+    if STYLE == "layer":
+        x = tl.where(column < WIDTH, x - tl.sum(x, axis=1, keep_dims=True) / WIDTH, 0.0)
+        normed = weigh(x * inverse_rms(x, eps, WIDTH), weight, column, WIDTH, STYLE, tl.float32)
+        normed += tl.load(bias + column, mask=column < WIDTH, other=0.0).to(tl.float32)
+    else:
+        normed = weigh(x * inverse_rms(x, eps, WIDTH), weight, column, WIDTH, STYLE, DTYPE)
     tl.store(out + place, normed.to(DTYPE), mask=inside)
 
 
@@ -85,9 +93,9 @@ def add_norm(
     block = 1 << (width - 1).bit_length()
     rows = max(1, 1024 // block)
     (update_weight, update_eps, update_style), (weight, eps, style) = unpack(update_norm), unpack(norm)
-    _launch(
+    _launch.early(
         (-(-tokens // rows), 1, 1),
-        (hidden, update, scale, out, update_weight, weight),
+        (hidden, update, scale, out, update_weight, weight, norm.bias),
         (tokens, update_eps, eps),
         (update_style, style, width, rows, block),
         num_warps=8 if block > 1024 else 4,

@@ -50,6 +50,12 @@ class Operands(NamedTuple):
     module: nn.Module | None = None  # the model's attention layer, and the keywords that it passed
     keywords: Mapping[str, Any] = {}
 
+    @property
+    def boolean_mask(self) -> Tensor:
+        """Or the model's additive one."""
+        q, k = self.q, self.k
+        return self.sight.dense(q.shape[2], k.shape[2], q.device) if self.model_mask is None else self.model_mask
+
 
 class Backend(Protocol):
     name: str  # as the report counts it

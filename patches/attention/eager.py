@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from ...errors import FoveaError
+from ...kernels.profiles.attention_tiles import fmha_profile
+from ...kernels.reference.attention import attention
 from .contract import AttentionCall, Operands, by_segment
 from .masks import causal_mask
 
@@ -21,7 +23,8 @@ class Eager:
 
     def run(self, call: AttentionCall, operands: Operands) -> Tensor:
         q, k, v = operands[:3]
-        assert operands.module is not None
+        if operands.module is None:  # the fast decoder's own layers
+            return attention(q, k, v, operands.scale, operands.sight.mask, None, fmha_profile(call.gpu))
         layer: type = type(operands.module)
         own = _own_eager(layer)
         mask = operands.model_mask

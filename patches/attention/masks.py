@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.reference.attention import Mask
+from ...kernels.transfer import upload
 
 MaskKind = Literal[
     "none",
@@ -34,6 +35,15 @@ class Sight:
         """For the kernels, which decline the kinds that it cannot describe: dense and additive."""
         return self._mask
 
+    def dense(self, queries: int, keys: int, device: torch.device) -> Tensor:
+        """The same as a boolean (B or 1, 1, Q, K) mask, for torch."""
+        if self.kind != "spans":
+            return causal_mask(queries, keys, device)
+        derived = self.mask.derived
+        if "dense" not in derived:
+            derived["dense"] = self.mask.visible(torch.arange(queries, device=device), queries, keys)[:, None]
+        return derived["dense"]
+
 
 class PackedSight(Sight):
     def __init__(self, bounds: Tensor, tokens: int, device: torch.device) -> None:
@@ -43,7 +53,7 @@ class PackedSight(Sight):
 
     @cached_property
     def mask(self) -> Mask:
-        bounds = self._bounds.to(self._device, torch.int32)
+        bounds = upload(self._bounds.int(), self._device)
         after = torch.searchsorted(
             bounds, torch.arange(self._tokens, dtype=torch.int32, device=self._device), right=True
         )
@@ -60,7 +70,8 @@ class PackedSight(Sight):
             else:
                 starts.setdefault(stop - start, []).append(start)
         return long + [
-            (torch.tensor(firsts)[:, None] + torch.arange(length)).to(self._device) for length, firsts in starts.items()
+            upload(torch.tensor(firsts)[:, None] + torch.arange(length), self._device)
+            for length, firsts in starts.items()
         ]
 
 

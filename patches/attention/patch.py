@@ -15,9 +15,8 @@ from ..override import Attend, Entry, entered, overridden
 from ..transformers_internals import ATTENTION_NAME, sdpa_mask, takes_backends, written_for_sdpa
 from .contract import LONG_TEXT, LONG_VISION, AttentionCall, Operands
 from .masks import ADDITIVE, CAUSAL, DENSE, OPEN, PackedSight, Sight, examine
-from .priority import EAGER, H72
+from .priority import H72
 from .selector import Selector
-from .text_rope import text_forwards
 
 # transformers gives a meaning to names that contain "flash", "sdpa" or "flex_attention".
 _NAME = "fovea"
@@ -35,7 +34,6 @@ class Adapters(NamedTuple):
     """What a family adds to the patch."""
 
     vision_forward: Callable[[nn.Module, Kernels, Attend], Callable[..., Any] | None] = lambda *_: None
-    fused_rope: bool = False
     leaves_alone: Callable[[Any], bool] = lambda config: False
 
 
@@ -88,32 +86,36 @@ def _attention(
         sight = part.sight(module, query, key, attention_mask, keywords.get("is_causal"))
     else:
         sight = part.packed_sight(packed_bounds, query)
-    _, heads, queries, head_dim = query.shape
-    _, kv_heads, keys, _ = key.shape
     scale, sinks = keywords.get("scaling"), keywords.get("s_aux")
     extras = [name for name in keywords if name not in _UNDERSTOOD and keywords[name] is not None]
     if keywords.get("dropout"):
         extras.append("dropout")
-    if value.shape[3] != head_dim or not query.dtype == key.dtype == value.dtype:
+    if value.shape[3] != query.shape[3] or not query.dtype == key.dtype == value.dtype:
         extras.append("values unlike the keys")
+    scale = query.shape[3] ** -0.5 if scale is None else scale
+    operands = Operands(query, key, value, scale, sight, attention_mask, sinks, module, keywords)
+    return _attend(part.selector, part.phase, operands, part.journal, tuple(extras)), None
+
+
+def _attend(selector: Selector, phase: Phase, operands: Operands, journal: Journal, extras: tuple[str, ...]) -> Tensor:
+    _, heads, queries, head_dim = operands.q.shape
+    _, kv_heads, keys, _ = operands.k.shape
     call = AttentionCall(
-        part.selector.gpu,
-        part.phase,
-        query.dtype,
+        selector.gpu,
+        phase,
+        operands.q.dtype,
         heads,
         kv_heads,
         head_dim,
-        sight.kind,
+        operands.sight.kind,
         one_query=queries == 1,
         square=queries == keys,
         whole_tiles=keys % 64 == 0,
-        long=queries >= (LONG_VISION if part.encoder else LONG_TEXT),
-        sinks=sinks is not None,
-        extras=tuple(extras),
+        long=queries >= (LONG_VISION if phase == "vision" else LONG_TEXT),
+        sinks=operands.sinks is not None,
+        extras=extras,
     )
-    scale = head_dim**-0.5 if scale is None else scale
-    operands = Operands(query, key, value, scale, sight, attention_mask, sinks, module, keywords)
-    return part.selector.attend(call, operands, part.journal), None
+    return selector.attend(call, operands, journal)
 
 
 def _build_mask(*, config: Any, q_length: int, kv_length: int, **arguments: Any) -> Tensor | None:
@@ -138,7 +140,7 @@ class AttentionPatch:
         same = vision_attention in ("same", attention)
         encoder = self._text if same else Selector(vision_attention, kernels, dtype, strict)
         self._parts: list[tuple[Any, Selector, Phase, bool]] = []
-        self._notes: list[str] = []
+        self.notes: list[str] = []
         text, audio = model.config.get_text_config(), getattr(model.config, "audio_config", None)
         parts = {id(part.config): part for part in model.modules() if isinstance(part, PreTrainedModel)}
         for part in parts.values():
@@ -149,23 +151,22 @@ class AttentionPatch:
             selector = self._text if is_text else encoder
             if takes_backends(part) and not adapters.leaves_alone(config):
                 self._parts.append((config, selector, "prefill" if is_text else "vision", written_for_sdpa(part)))
-                self._notes += selector.notes
+                self.notes += selector.notes
             else:
-                self._notes.append(f"{type(part).__name__} takes no attention backend, and ran its own attention.")
+                self.notes.append(f"{type(part).__name__} takes no attention backend, and ran its own attention.")
         if attention == H72 and all(phase != "vision" for _, _, phase, _ in self._parts):
-            self._notes.append(f"{H72} serves vision encoders, and this model has none that it can. It ran as auto.")
-        forwards = ((module, adapters.vision_forward(module, kernels, _attention)) for module in model.modules())
+            self.notes.append(f"{H72} serves vision encoders, and this model has none that it can. It ran as auto.")
+        language = set(model.get_decoder().modules())
+        others = (module for module in model.modules() if module not in language)
+        forwards = ((module, adapters.vision_forward(module, kernels, _attention)) for module in others)
         self._forwards = [(module, "forward", forward) for module, forward in forwards if forward]
-        # `eager` is what everything else is held against, so its text layers stay as transformers wrote them.
-        if adapters.fused_rope and attention != EAGER and not kernels.missing:
-            self._forwards += text_forwards(model, kernels)
 
     @contextmanager
     def applied(self, journal: Journal) -> Iterator[None]:
         """Patch this model alone, and put everything back on leaving."""
         AttentionInterface.register(_NAME, _attention)
         AttentionMaskInterface.register(_NAME, _build_mask)
-        journal.note(*self._notes)
+        journal.note(*self.notes)
         entries: list[Entry] = []
         for config, selector, phase, implies_causality in self._parts:
             entries.append((_patched, id(config), _Part(selector, phase, journal, implies_causality)))
@@ -173,6 +174,10 @@ class AttentionPatch:
         on_device = torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
         with on_device, entered(entries), overridden(self._forwards):
             yield
+
+    def attend_prompt(self, journal: Journal, q: Tensor, k: Tensor, v: Tensor, scale: float, sight: Sight) -> Tensor:
+        """For the fast decoder: (1, H, Q, D) against (1, Hkv, K, D) -> (1, Q, H, D)."""
+        return _attend(self._text, "prefill", Operands(q, k, v, scale, sight), journal, ())
 
     def step_attention(
         self, dtype: torch.dtype, heads: int, kv_heads: int, head_dim: int, journal: Journal

@@ -10,7 +10,6 @@ from torch.nn.functional import scaled_dot_product_attention
 from ...kernels.profiles.gpu import Gpu
 from ...kernels.reference.decode_attention import decode_attention
 from .contract import AttentionCall, Operands, by_segment, unhonoured
-from .masks import causal_mask
 
 
 class Sdpa:
@@ -24,9 +23,8 @@ class Sdpa:
         q, k, v, scale = operands[:4]
         if call.mask == "packed":
             return by_segment(partial(_attend, call, scale, None), operands)
-        mask = None if call.mask in ("none", "causal") else operands.model_mask
-        if call.mask == "causal" and not call.square:
-            mask = causal_mask(q.shape[2], k.shape[2], q.device)  # is_causal would align it top left
+        # is_causal would align a causal mask that is not square top left.
+        mask = None if call.mask == "none" or (call.mask == "causal" and call.square) else operands.boolean_mask
         return _attend(call, scale, mask, q, k, v)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from ...errors import FoveaError
 from ...journal import Journal
 from ...kernels.dispatch import Kernels, Operation
-from ...kernels.profiles.gpu import describe
+from ...kernels.profiles.gpu import describe, is_out_of_memory
 from ...kernels.reference.decode_attention import decode_attention
 from . import matmul_step
 from .contract import AttentionCall, Backend, Operands
@@ -65,10 +65,8 @@ class Selector:
         backend = route.backend
         try:
             out = backend.run(call, operands)
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:
-            if backend.name in (SDPA, EAGER):  # the CPU and Apple report a lack of memory so, and eager needs more
+            if is_out_of_memory(error) or backend.name in (SDPA, EAGER):  # nothing is left to try after those
                 raise
             self._faults[backend.name, call] = f"failed when called ({type(error).__name__}: {error})"
             del self._routes[call]

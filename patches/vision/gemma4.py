@@ -1,20 +1,24 @@
-"""Gemma 4's vision attention, with RoPE in one launch for each axis."""
+"""Gemma 4's vision encoder, with one launch for each norm and for each axis of RoPE."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...kernels.dispatch import Kernels
+from ...kernels.reference.norm import Norm
 from ...kernels.reference.rope import qk_rope
 from ..override import Attend
+from .fused import normalised
 
 
-def gemma4_forward(module: nn.Module, kernels: Kernels, attend: Attend) -> Callable[..., Any] | None:
-    is_attention = type(module).__name__ == "Gemma4VisionAttention"
-    return partial(_gemma4_attention, module, kernels, attend) if is_attention else None
+def gemma4_forward(module: Any, kernels: Kernels, attend: Attend) -> Callable[..., Any] | None:
+    name = type(module).__name__
+    if name == "Gemma4RMSNorm" and not kernels.missing:
+        return partial(normalised, kernels, Norm(getattr(module, "weight", None), module.eps, "round_last"))
+    return partial(_gemma4_attention, module, kernels, attend) if name == "Gemma4VisionAttention" else None
 
 
 def _gemma4_attention(

@@ -9,19 +9,39 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from ...kernels.dispatch import Kernels
+from ...kernels.reference.norm import Norm, add_norm
 from ...kernels.reference.rope import qk_rope
+from ...kernels.transfer import upload
 from ..override import Attend
 from ..transformers_internals import vision_utils
+from .fused import gelu_mlp, normalised
 
 _Interpolation = tuple[int, str, bool]  # the side of the learned position table, and how it is resampled
 
 
-def qwen_forward(module: nn.Module, kernels: Kernels, attend: Attend) -> Callable[..., Any] | None:
+def qwen_forward(module: Any, kernels: Kernels, attend: Attend) -> Callable[..., Any] | None:
     if type(module).__name__.endswith("VisionAttention"):
         return partial(_qwen_attention, module, kernels, attend)
     if type(module).__name__.endswith("PatchEmbed"):
         return partial(_qwen_patch_embedding, module)
+    if type(module).__name__.endswith("VisionBlock") and not kernels.missing:
+        return partial(_qwen_block, module, kernels, _norm_of(module.norm1), _norm_of(module.norm2))
+    if type(module).__name__.endswith("VisionMLP") and hasattr(module, "linear_fc1"):
+        return gelu_mlp(module.linear_fc1, module.act_fn, module.linear_fc2, kernels.device)
     return partial(_with_positions, module) if hasattr(module, "patch_embed") else None
+
+
+def _norm_of(module: Any) -> Norm:
+    if isinstance(module, nn.LayerNorm):
+        return Norm(module.weight, module.eps, "layer", module.bias)
+    return Norm(module.weight, module.variance_epsilon, "round_first")
+
+
+def _qwen_block(block: Any, kernels: Kernels, first: Norm, second: Norm, hidden: Tensor, **keywords: Any) -> Tensor:
+    normed = normalised(kernels, first, hidden)
+    total = block.attn(normed, **keywords)
+    kernels(add_norm, total, hidden, None, None, second, normed)
+    return total.add_(block.mlp(normed))
 
 
 def _qwen_patch_embedding(module: Any, patches: Tensor) -> Tensor:
@@ -62,10 +82,7 @@ def _with_positions(encoder: Any, hidden_states: Tensor, grid_thw: Tensor, **key
         for count, height, width in grids.tolist()
         for _ in range(count)
     ]
-    positions = {
-        name: torch.cat([frame[name] for frame in frames]).to(hidden_states.device, non_blocking=True)
-        for name in frames[0]
-    }
+    positions = {name: upload(torch.cat([frame[name] for frame in frames]), hidden_states.device) for name in frames[0]}
     positions["cu_seqlens"] = vision_utils.get_vision_cu_seqlens(grids)
     return type(encoder).forward(encoder, hidden_states, grid_thw, **(positions | keywords))
 

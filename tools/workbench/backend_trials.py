@@ -88,7 +88,7 @@ def relative_error(got: Tensor, want: Tensor) -> float:
 def references_for_kernels(gpu: Any) -> Iterator[None]:
     """Make the selector take the CPU for this GPU, with reference implementations for its Triton kernels."""
     reference_of = {"attention": "attention", "attention_int8": "attention", "decode_attention": "decode_attention"}
-    reference_of["rope"] = "rope"
+    reference_of |= {"rope": "rope", "norm": "norm"}
     unsupported = import_module("fovea_vlm.kernels.profiles.attention_tiles").unsupported
 
     def fp32_too(gpu: Any, dtype: torch.dtype, head_dim: int, int8: bool = False) -> str | None:

@@ -1,11 +1,10 @@
 """Holds the logits of a real run against one forward pass of transformers, forced through the same tokens."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -15,7 +14,6 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fovea_vlm.engine.chat.answer import Answer
-from fovea_vlm.engine.decoder.sampler import Sampler
 from fovea_vlm.engine.request import Request
 from fovea_vlm.engine.vlm import Vlm
 
@@ -26,30 +24,27 @@ def noise(width: int, height: int, seed: int = 0) -> Image.Image:
     return Image.fromarray(blotches).resize((width, height), Image.Resampling.BICUBIC)
 
 
-def logit_errors(vlm: Vlm, requests: Sequence[Request], batch_size: int = 0) -> tuple[list[Tensor], dict[str, Any]]:
+def logit_errors(
+    vlm: Vlm, requests: Sequence[Request], batch_size: int = 0, reuse: bool = False
+) -> tuple[list[Tensor], dict[str, Any]]:
     """For each request, the relative error of the logits behind each of its tokens; and the run's report."""
-    # The seed tells the sampler's rows apart.
     requests = [replace(request, sampling="custom", seed=index) for index, request in enumerate(requests)]
-    ours: dict[int, dict[int, Tensor]] = defaultdict(dict)
+    ours: dict[int, list[Tensor]] = defaultdict(list)
     tokens: dict[int, list[int]] = {}
-    draw = Sampler.draw
 
-    def recording(sampler: Sampler, logits: Tensor, rows: Mapping[int, tuple[int, np.ndarray | None]]) -> Tensor:
-        for row, (position, _) in rows.items():
-            ours[sampler._samplings[row].seed][position] = logits[row].float().clone()
-        return draw(sampler, logits, rows)
+    def inspect(index: int, logits: Tensor) -> None:
+        ours[index].append(logits.float().clone())
 
     def watch(index: int, answer: Answer | None) -> None:
         if answer:
             tokens[index] = answer.tokens
 
-    with patch.object(Sampler, "draw", recording):
-        run = vlm.run(requests, batch_size=batch_size, watch=watch, reuse_features=False)
-        report = run.report(list(run.in_order()))
+    run = vlm.run(requests, batch_size=batch_size, watch=watch, reuse_features=reuse, inspect=inspect)
+    report = run.report(list(run.in_order()))
     errors = []
     for index, request in enumerate(requests):
         expected = reference_logits(vlm, request, tokens[index])
-        errors.append((torch.stack(list(ours[index].values())) - expected).norm(dim=1) / expected.norm(dim=1))
+        errors.append((torch.stack(ours[index]) - expected).norm(dim=1) / expected.norm(dim=1))
     return errors, report
 
 

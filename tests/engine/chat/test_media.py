@@ -12,6 +12,7 @@ from PIL import Image
 from fovea_vlm.engine.chat.prompt import Prompter
 from fovea_vlm.engine.media.audio import as_heard
 from fovea_vlm.engine.media.budget import MEGAPIXEL
+from fovea_vlm.engine.media.pixels import encoder_inputs
 from fovea_vlm.engine.request import Audio, Clip, Request, Turn
 from fovea_vlm.errors import FoveaError
 from workbench.checkpoints.templates import chat_template
@@ -108,8 +109,11 @@ def test_smolvlm2_is_tiled_like_smolvlm():
 def test_a_compact_prompt_gives_the_same_inputs(kit, name):
     request = Request("Hi", [noise(200, 100)], CLIP, max_frames=3)
     plain, compact = (kit(name).prompter.build(request, compact) for compact in (False, True))
-    assert (compact.inputs["pixel_values"].dtype == torch.uint8) == name.startswith("qwen")
-    finished = {key: compact.on(torch.device("cpu"), key) for key in compact.inputs}
+    assert "pixel_values" not in compact.inputs
+    finished = compact.inputs | encoder_inputs(compact.images, torch.device("cpu"))
+    if compact.video_scaling:
+        finished["pixel_values_videos"] = compact.video_scaling.applied(finished["pixel_values_videos"])
+    finished = {key: finished[key] for key in plain.inputs}
     torch.testing.assert_close(finished, plain.inputs, rtol=0, atol=0)
 
 
@@ -117,7 +121,11 @@ def test_the_media_key_follows_pixels_and_budget_only(kit):
     build, image = kit("qwen3_vl").build, Image.new("RGB", (96, 64))
     dotted = image.copy()
     dotted.putpixel((95, 63), (0, 0, 1))
-    assert build("a", [image]).media_key == build("b", [image.copy()], seed=1).media_key
+
+    def keys(prompt):
+        return tuple(each.key for each in prompt.images)
+
+    assert keys(build("a", [image])) == keys(build("b", [image.copy()], seed=1))
     different = [
         build("a", [image]),
         build("a", [dotted]),
@@ -126,8 +134,8 @@ def test_the_media_key_follows_pixels_and_budget_only(kit):
         build("a", [image], max_megapixels=0.002),
         build("a", video=Clip([image], [0])),
     ]
-    assert len({prompt.media_key for prompt in different}) == len(different)
-    assert build("a").media_key == ""
+    assert len({keys(prompt) for prompt in different}) == len(different)
+    assert keys(build("a")) == ()
 
 
 @pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5", "Qwen3-VL-4B-Instruct"])

@@ -1,4 +1,4 @@
-"""Every family's logits equal transformers', through the real loader and the real batch loop."""
+"""Every family's logits equal transformers', through the real loader and the real scheduler."""
 
 from dataclasses import replace
 
@@ -10,7 +10,9 @@ from fovea_vlm import Request, load
 from fovea_vlm.engine.request import Audio, Clip
 from workbench import checkpoints
 from workbench.checkpoints import FAMILIES, TEXT_ONLY, tiny_checkpoint
+from workbench.one_step import errors_after_a_reused_prefix, errors_in_chunks_and_mixed_steps
 from workbench.parity import logit_errors, noise, uneven_requests
+from workbench.replay import imitated_graphs
 
 FAST = [family for family in FAMILIES if family != "paligemma2"]
 RELEASES = [
@@ -18,6 +20,10 @@ RELEASES = [
     *("Qwen3.5-4B", "gemma-3-4b-it", "gemma-4-E2B-it", "gemma-4-E4B-it", "gemma-4-12B", "gemma-4-26B-A4B-it"),
     "gemma-4-31B-it",
 ]
+
+
+def sampled(*usual):
+    return [pytest.param(family, marks=() if family in usual else pytest.mark.full) for family in FAST]
 
 
 def on_cpu(folder, **choices):
@@ -35,9 +41,24 @@ def assert_matches_transformers(vlm, requests, decoder="fast", bound=2e-4):
 
 
 @pytest.mark.parametrize("family", FAST)
-def test_uneven_refilled_rows_past_twice_the_window(family):
-    report = assert_matches_transformers(on_cpu(tiny_checkpoint(family)), uneven_requests(family not in TEXT_ONLY))
-    assert report["batch_size"] == 3
+def test_chunks_mixed_steps_and_refilled_rows_past_twice_the_window(family):
+    errors, report = errors_in_chunks_and_mixed_steps(on_cpu(tiny_checkpoint(family)), family not in TEXT_ONLY)
+    assert errors.max() < 2e-4 and (report["decoder"], report["batch_size"]) == ("fast", 3)
+
+
+@pytest.mark.parametrize("family", sampled("qwen3_vl", "qwen3_5", "gemma3", "gemma4_e4b"))
+def test_a_reused_prefix(family):
+    assert errors_after_a_reused_prefix(on_cpu(tiny_checkpoint(family)), family not in TEXT_ONLY).max() < 2e-4
+
+
+@pytest.mark.parametrize("family", sampled("qwen3_vl", "qwen3_5", "gemma4_e2b"))
+def test_replayed_graphs(family):
+    vlm = on_cpu(tiny_checkpoint(family))
+    vlm.weights.resident.clear()
+    with imitated_graphs() as states:
+        errors, report = errors_in_chunks_and_mixed_steps(vlm, family not in TEXT_ONLY, tokens=12)
+    vlm.weights.resident.clear()
+    assert errors.max() < 2e-4 and report["graph"] and any(states[-1].prompt_graphs.values())
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -7,18 +7,21 @@ import pytest
 import torch
 
 from fovea_vlm import Request, load
-from fovea_vlm.engine.decoder.mixers import Attention
+from fovea_vlm.engine.decoder.attention import Attention
 from fovea_vlm.engine.families import qwen2, registry
 from fovea_vlm.engine.families.reader import Reader
 from fovea_vlm.engine.loading.weights import tokenizer_of
 from fovea_vlm.engine.runtime import parity
+from fovea_vlm.patches.attention.masks import OPEN
 from workbench.checkpoints import FAMILIES, smollm_in_qwen, tiny_checkpoint
+from workbench.edited import edited_copy
 
 
 def report_of(model, precision="bf16", change=lambda vlm: None):
     gc.collect()  # a verdict is kept with the weights
     vlm = load(model, precision=precision, device="cpu")
     vlm.weights.resident.clear()
+    vlm.weights.verdicts.clear()
     change(vlm)
     run = vlm.run([Request("Hello", max_tokens=2)])
     return run.report(list(run.in_order()))
@@ -48,13 +51,17 @@ def wrong_norm(monkeypatch):
     monkeypatch.setattr(registry, "FAMILIES", [replace(qwen2.QWEN2_5, norm_style="one_plus")])
 
 
+def wrong_in_prompts_alone(monkeypatch):
+    monkeypatch.setattr(Attention, "_sight", lambda *_: OPEN)
+
+
 def wrong_position(monkeypatch):
     table = Reader.rope_table
-    monkeypatch.setattr(Reader, "rope_table", lambda *arguments: tuple(each.roll(1, 0) for each in table(*arguments)))
+    monkeypatch.setattr(Reader, "rope_table", lambda *given: (found := table(*given))._replace(sin=-found.sin))
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("plant", [wrong_scale, wrong_activation, wrong_norm, wrong_position])
+@pytest.mark.parametrize("plant", [wrong_scale, wrong_activation, wrong_norm, wrong_position, wrong_in_prompts_alone])
 def test_a_wrong_formula_sends_trained_weights_to_the_stock_decoder(monkeypatch, plant):
     plant(monkeypatch)
     report = report_of(smollm_in_qwen())
@@ -62,8 +69,26 @@ def test_a_wrong_formula_sends_trained_weights_to_the_stock_decoder(monkeypatch,
     assert any("differs from transformers'" in note for note in report["notes"])
 
 
+def test_biases_as_large_as_qwen2s_trained_ones_pass(tmp_path):
+    def enlarge(state):
+        for name in (name for name in state if name.endswith(("q_proj.bias", "k_proj.bias"))):
+            state[name][::61] = torch.linspace(50, 150, len(state[name][::61]))
+
+    report = report_of(edited_copy("qwen2_5_vl", tmp_path, enlarge))
+    assert report["decoder"] == "fast", report["notes"]
+
+
+def test_the_check_runs_once_however_often_the_weights_move(monkeypatch):
+    vlm = load(tiny_checkpoint("qwen3"), precision="fp32", device="cpu")
+    list(vlm.generate(Request("Hello", max_tokens=1)))
+    monkeypatch.setattr(parity, "errors", lambda *_: [1.0])
+    vlm.weights.resident.clear()
+    run = vlm.run([Request("Hello", max_tokens=1)])
+    assert run.report(list(run.in_order()))["decoder"] == "fast"
+
+
 def test_a_decoder_that_raises_is_declined(monkeypatch):
-    monkeypatch.setattr(Attention, "remember", lambda *_: [][0])
+    monkeypatch.setattr(Attention, "_mix", lambda *_: [][0])
     report = report_of(tiny_checkpoint("qwen2"))
     assert report["decoder"] == "stock"
     assert any("IndexError" in note for note in report["notes"])

@@ -13,9 +13,10 @@ from PIL import Image, ImageSequence
 from transformers import GenerationConfig
 
 from fovea_vlm import Request, load
+from fovea_vlm.engine.decoder.attention import Attention
 from fovea_vlm.engine.decoder.sampler import Sampler
 from fovea_vlm.engine.decoder.state import DecodeState
-from fovea_vlm.engine.runtime import context, features, scheduler, sizing
+from fovea_vlm.engine.runtime import features, runner, sizing
 from fovea_vlm.engine.vlm import Vlm
 from fovea_vlm.errors import FoveaError
 from workbench.checkpoints import tiny_checkpoint
@@ -101,7 +102,7 @@ def test_the_next_token_is_launched_before_this_one_is_read(vlm, monkeypatch):
         call = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *given, call=call: order.append(call.__name__) or call(*given))
     answered(vlm, [replace(ASK, max_tokens=3)])
-    assert order == ["draw", "advance", "fetch"] * 2 + ["draw", "fetch"]
+    assert order == ["advance", *["draw", "advance", "fetch"] * 2, "draw", "fetch"]
 
 
 def test_a_longer_request_gets_a_larger_cache(vlm):
@@ -148,7 +149,7 @@ def test_a_bad_request_fails_alone(vlm, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "turn"), [(scheduler, "prefill", 2), (DecodeState, "advance", 4), (DecodeState, "warm_up", 1)]
+    ("owner", "name", "turn"), [(runner, "encode", 2), (DecodeState, "advance", 4), (DecodeState, "warm_up", 1)]
 )
 def test_out_of_memory_halves_the_batch_and_loses_nothing(vlm, monkeypatch, owner, name, turn):
     requests = [replace(each, sampling="custom") for each in uneven_requests(True, 12)]
@@ -161,7 +162,7 @@ def test_out_of_memory_halves_the_batch_and_loses_nothing(vlm, monkeypatch, owne
         return original(*arguments)
 
     monkeypatch.setattr(owner, name, failing)
-    texts, report = answered(vlm, requests, batch_size=4)
+    texts, report = answered(vlm, requests, batch_size=4, reuse_features=False)
     assert texts == expected
     assert "Memory ran out at batch 4, so the run went on at 2." in report["notes"]
 
@@ -180,11 +181,53 @@ def test_out_of_memory_on_one_request_names_the_cure(vlm, decoder):
     assert answered(vlm, [ASK])[1]["replies"][0]["tokens"] == 6
 
 
+@pytest.mark.parametrize(
+    "error",
+    [
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+        RuntimeError("HIP error: out of memory"),
+        RuntimeError("MPS backend out of memory (MPS allocated: 9 GB)"),
+        RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried to allocate 99 bytes"),
+        MemoryError(),
+    ],
+)
+def test_one_request_that_never_fits_fails_alone_and_the_batch_recovers(vlm, monkeypatch, error):
+    encode, advance, rows = runner.encode, DecodeState.advance, []
+
+    def failing(model, group, device):
+        if any(item.content.seen == (160, 160) for item in group):
+            raise error
+        return encode(model, group, device)
+
+    monkeypatch.setattr(runner, "encode", failing)
+    monkeypatch.setattr(DecodeState, "advance", lambda state, *given: rows.append(state.rows) or advance(state, *given))
+    outcomes = dict(vlm.run([replace(ASK, images=[noise(160, 160)]), *[ASK] * 4], batch_size=4))
+    assert [isinstance(outcomes[index], FoveaError) for index in range(5)] == [True, False, False, False, False]
+    assert set(rows) == {4}
+
+
+def test_an_unexpected_error_in_one_request_fails_it_alone(vlm, monkeypatch):
+    build = vlm.prompter.build
+    monkeypatch.setattr(vlm.prompter, "build", lambda request, **how: build([request][request.seed], **how))
+    outcomes = dict(vlm.run([ASK, replace(ASK, seed=1), ASK]))
+    assert "IndexError" in str(outcomes[1]) and outcomes[0].text == outcomes[2].text
+
+
+def test_a_draining_batch_moves_to_a_smaller_step(vlm, monkeypatch):
+    requests = [
+        replace(ASK, max_tokens=limit, sampling="custom", seed=limit, repetition_penalty=1.5) for limit in (2, 2, 6, 10)
+    ]
+    expected, answer, sizes = answered(vlm, requests, batch_size=1)[0], DecodeState._answer, []
+    monkeypatch.setattr(DecodeState, "_answer", lambda state, rows: sizes.append(rows) or answer(state, rows))
+    assert answered(vlm, requests)[0] == expected
+    assert sizes == [4, 2, 2, 2, 2, 1, 1, 1, 1]
+
+
 def test_the_batch_follows_free_memory(monkeypatch):
-    rows = []
+    rows, gpu = [], torch.device("cuda")
     for free in (0.1, 3, 60):
         monkeypatch.setattr(sizing, "free_bytes", lambda _, free=free: int(free * 2**30))
-        rows.append(sizing.plan_batch(torch.device("cuda"), 1000, 200 * 2**20, 2**19, 1024)[0])
+        rows.append(sizing.rows_for(gpu, sizing.most_rows(gpu, 1000), 200 * 2**20, 768 * 2**20))
     assert rows == [1, 11, 64]
 
 
@@ -208,7 +251,7 @@ def test_cancel_leaves_the_next_run_right(vlm, decoder, tokens):
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(context, "encode_images"), (scheduler, "prefill"), (DecodeState, "warm_up"), (DecodeState, "advance")],
+    [(runner, "encode"), (Attention, "_mix"), (DecodeState, "warm_up"), (DecodeState, "advance")],
 )
 def test_a_kernel_that_fails_midway_leaves_no_state_behind_and_the_next_run_right(vlm, monkeypatch, owner, name):
     expected = answered(vlm, [ASK] * 2, reuse_features=False)[0]
@@ -230,19 +273,22 @@ def test_nan_is_an_error_that_names_its_stage(vlm, decoder):
     vlm = Vlm(vlm.weights, decoder=decoder)
     model = vlm.weights.model
     expected = answered(vlm, [ASK])[0]
-    for module, stage in ((model.model.visual.merger, "vision encoder"), (model.lm_head, "prefill")):
-        with module.register_forward_hook(lambda _, __, out: out * torch.nan), pytest.raises(FoveaError, match=stage):
+    for module, stage in ((model.model.visual.merger.norm, "vision encoder"), (model.get_decoder().norm, "prefill")):
+        weight = module.weight.clone()
+        module.weight.fill_(torch.nan)
+        with pytest.raises(FoveaError, match=stage):
             answered(vlm, [ASK], reuse_features=False)
+        module.weight.copy_(weight)
     assert answered(vlm, [ASK])[0] == expected
 
 
 def test_nan_in_one_row_spares_its_neighbour_and_its_successor(vlm, monkeypatch):
     expected, advance, turns = answered(vlm, [ASK])[0][0], DecodeState.advance, count()
 
-    def poisoning(state, tokens):
-        if next(turns) == 2:
-            state.caches[0][1][0].fill_(torch.nan)
-        advance(state, tokens)
+    def poisoning(state, *given):
+        if next(turns) == 3:
+            state.cache.layers[0][1][0].fill_(torch.nan)
+        advance(state, *given)
 
     monkeypatch.setattr(DecodeState, "advance", poisoning)
     outcomes = dict(vlm.run([ASK] * 3, batch_size=2))
@@ -257,7 +303,6 @@ def test_a_second_question_skips_the_encoder(vlm):
     other = replace(ASK, prompt="What else?", seed=3)
     assert encoder_ran(vlm, ASK)
     assert not encoder_ran(vlm, other)
-    assert not encoder_ran(Vlm(vlm.weights, decoder="stock"), other)
     assert answered(vlm, [other])[0] == answered(vlm, [other], reuse_features=False)[0]
     assert encoder_ran(vlm, ASK, reuse_features=False)
     assert encoder_ran(vlm, replace(ASK, images=[noise(96, 64, seed=9)]))
@@ -269,7 +314,7 @@ def test_the_feature_cache_drops_the_least_recently_used(monkeypatch):
     monkeypatch.setattr(features, "CACHE_BYTES", 1000)
     cache, cpu = features.FeatureCache(), torch.device("cpu")
     for key in "abc":
-        cache.put(key, {"get_image_features": {"pooler_output": torch.zeros(100)}})
+        cache.put(key, torch.zeros(100))
         cache.settle()
         cache.get("a", cpu)
     assert [cache.get(key, cpu) is not None for key in "abc"] == [True, False, True]

@@ -8,7 +8,6 @@ import torch
 from fovea_vlm.journal import Journal
 from fovea_vlm.kernels.dispatch import Kernels
 from fovea_vlm.kernels.profiles.gpu import Gpu
-from fovea_vlm.patches.attention.text_rope import text_forwards
 from workbench.backend_trials import (
     STEPS,
     attention_patch,
@@ -136,27 +135,6 @@ def test_the_fused_encoder_rope_is_bit_exact_in_bf16(family):
         with attention_patch(model, kernels, "eager", "same", strict=False).applied(Journal()):
             assert torch.equal(model.model.get_image_features(pixels, positions).last_hidden_state, expected)
     assert "qk_rope" in kernels.used
-
-
-@pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
-def test_the_fused_text_rope_is_bit_exact_in_bf16(family):
-    model, _ = load_unpatched(family, torch.bfloat16, CPU)
-    tokens = torch.arange(10, 22).view(2, 6)
-    plain = Kernels(CPU)
-    with references_for_kernels(H100), torch.no_grad():
-        fused, logits = Kernels(CPU), []
-        for kernels in (plain, fused):
-            with attention_patch(model, kernels, "sdpa", "same", strict=True).applied(Journal()):
-                logits.append(model(tokens).logits)
-    assert (plain.used, fused.used) == ({}, {"qk_rope": "triton"})
-    assert torch.equal(*logits)
-
-
-def test_a_text_rope_with_another_formula_is_left_alone(monkeypatch):
-    model, _, _ = unpatched("qwen3")
-    assert len(text_forwards(model, Kernels(CPU))) == model.config.num_hidden_layers
-    monkeypatch.setattr(f"{type(model).__module__}.rotate_half", lambda x: x.flip(-1))
-    assert text_forwards(model, Kernels(CPU)) == []
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "blackwell_fmha"])

@@ -1,0 +1,67 @@
+"""An image as bytes, which becomes the vision encoder's input on the device, and only if its features are wanted."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ...kernels.transfer import upload
+from .budget import Budget, Size
+
+_FILTERS = {2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
+_MOST_GPU_REDUCTION = 16  # the GPU's filter must fit its shared memory
+
+
+@dataclass(frozen=True, eq=False)
+class Pixels:
+    values: Tensor  # (height, width, 3), uint8
+    seen: Size
+    budget: Budget
+
+    @cached_property
+    def key(self) -> str:
+        """The same for any two images that give the vision encoder the same input."""
+        return digest(self.values, self.seen, self.budget.image_options())
+
+
+def digest(values: Tensor, *details: object) -> str:
+    found = hashlib.sha256(repr((values.shape, details)).encode())
+    found.update(values.contiguous().numpy().data)
+    return found.hexdigest()
+
+
+def encoder_inputs(images: Sequence[Pixels], device: torch.device) -> dict[str, Any]:
+    """What the image processor makes of images that share a budget."""
+    budget = images[0].budget
+    processor = budget.processor.image_processor
+    mode = _FILTERS.get(processor.resample) if budget.resizes_on_gpu else None
+    options = budget.image_options() | {"input_data_format": "channels_first", "return_tensors": "pt"}
+    if device.type == "cuda" and mode and all(map(_suits_gpu, images)):
+        planes = [resized(upload(image.values, device).permute(2, 0, 1), image.seen, mode) for image in images]
+        options["do_resize"] = False
+    else:
+        planes = [image.values.permute(2, 0, 1).contiguous() for image in images]
+    return dict(processor([planes], **options))
+
+
+def _suits_gpu(image: Pixels) -> bool:
+    height, width, _ = image.values.shape
+    return max(width / image.seen[0], height / image.seen[1]) <= _MOST_GPU_REDUCTION
+
+
+def resized(planes: Tensor, size: Size, mode: str) -> Tensor:
+    """Across and then down, rounded to bytes in between, as Pillow and torch's CPU kernel do it."""
+    if planes.shape[1:] == size[::-1]:
+        return planes.contiguous()
+    out = planes.new_empty(3, size[1], size[0])
+    for plane, target in zip(planes, out, strict=True):  # one at a time, as a large photo is large in floats
+        values = plane[None, None].float()
+        for shape in ((len(plane), size[0]), size[::-1]):
+            values = functional.interpolate(values, shape, mode=mode, antialias=True).round_().clamp_(0, 255)
+        target.copy_(values[0, 0])
+    return out
