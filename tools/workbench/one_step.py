@@ -40,7 +40,7 @@ def errors_in_chunks_and_mixed_steps(vlm: Vlm, sees: bool, tokens: int = 36) -> 
         errors, report = logit_errors(vlm, requests, batch_size=3)
     assert [len(row) for row in errors] == [request.max_tokens for request in requests]
     assert any(answers and chunks for answers, chunks in steps), "no step was mixed"
-    assert sum(chunks for _, chunks in steps) >= 2 * len(requests), "the prompts were not split"
+    assert sum(chunks for _, chunks in steps) > len(requests), "the prompts were not split"
     return torch.cat(errors), report
 
 

@@ -1,4 +1,4 @@
-"""CUDA graphs, imitated on the CPU: torch's operations are recorded without their effects, and replayed as they were."""
+"""CUDA graphs, imitated on the CPU: operations are recorded without their effects, and replayed as they were."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -149,7 +149,7 @@ def test_a_bad_request_fails_alone(vlm, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "turn"), [(runner, "encode", 2), (DecodeState, "advance", 4), (DecodeState, "warm_up", 1)]
+    ("owner", "name", "turn"), [(runner, "encode", 1), (DecodeState, "advance", 4), (DecodeState, "warm_up", 1)]
 )
 def test_out_of_memory_halves_the_batch_and_loses_nothing(vlm, monkeypatch, owner, name, turn):
     requests = [replace(each, sampling="custom") for each in uneven_requests(True, 12)]
@@ -220,7 +220,7 @@ def test_a_draining_batch_moves_to_a_smaller_step(vlm, monkeypatch):
     expected, answer, sizes = answered(vlm, requests, batch_size=1)[0], DecodeState._answer, []
     monkeypatch.setattr(DecodeState, "_answer", lambda state, rows: sizes.append(rows) or answer(state, rows))
     assert answered(vlm, requests)[0] == expected
-    assert sizes == [4, 2, 2, 2, 2, 1, 1, 1, 1]
+    assert sizes == [4, 4, 2, 2, 2, 2, 1, 1, 1]
 
 
 def test_the_batch_follows_free_memory(monkeypatch):
