@@ -55,7 +55,7 @@ def caption_images(vlm: Vlm, count: int, tokens: int = TOKENS) -> dict[str, Any]
 
 def warm_batch(vlm: Vlm) -> dict[str, Any]:
     error = check(vlm, rows=5)
-    caption_images(vlm, 33, tokens=2)  # compiles for every size of batch
+    caption_images(vlm, _FEW, tokens=66)  # compiles for every size of batch
     return {**caption_images(vlm, IMAGES), "error": error}
 
 
@@ -69,6 +69,7 @@ def run() -> dict[str, Any]:
         raw["stock_batch"] = at_its_best(partial(rival, paths), TOKENS, trial=8)
     each = raw["ours"]["seconds"] / IMAGES
     return {
+        "folder_images_per_second": raw["ours"]["images_per_second"],
         "batch_vs_one_at_a_time": raw["one_at_a_time"]["seconds"] / each,
         "batch_vs_stock_batch": raw["stock_batch"]["seconds"] / _RIVAL_BATCH / each,
         "tenfold": {key: raw["many"][key] / raw["few"][key] for key in ("seconds", "peak_vram_gib", "peak_host_gib")},

@@ -12,8 +12,9 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from reuse import known_system_prompt, long_prompt, second_question, swap
 from rivals import at_its_best, transformers_generate, with_cudnn
-from subject import CAPTION, answer, build, check, decoding, limit, typical
+from subject import CAPTION, answer, build, check, decoding, first_token, limit, typical
 
 from fovea_vlm.engine.vlm import Vlm
 from workbench.hidden import triton_hidden
@@ -31,9 +32,9 @@ _LONG_DOCUMENT = {"type": "array", "items": _ITEM, "minItems": 100}
 
 
 def first_caption(vlm: Vlm) -> dict[str, Any]:
-    """What the first caption of a process takes beyond the second: kernels, libraries, self-checks and capture."""
-    first, second = (answer(vlm, replace(CAPTION, max_tokens=16)) for _ in range(2))
-    return {"wait": first["seconds"] - second["seconds"], "seconds": first["report"]["seconds"]}
+    """What the first caption of a process takes beyond a later one: kernels, libraries, self-checks and capture."""
+    first, _, third = (answer(vlm, replace(CAPTION, max_tokens=16)) for _ in range(3))
+    return {"wait": first["seconds"] - third["seconds"], "seconds": first["report"]["seconds"]}
 
 
 def run() -> dict[str, Any]:
@@ -46,12 +47,15 @@ def run() -> dict[str, Any]:
         )
         raw["warm"] = json.loads(again.stdout.splitlines()[-1])
     raw["error"] = check(vlm)
+    vlm.weights.verdicts.clear()
     vlm.weights.resident.clear()  # so that the peak counts the parity check and the capture too
     torch.cuda.reset_peak_memory_stats()
     raw["ours"] = decoding(vlm, repeats=3)
     raw["peak_over_weights_gib"] = (torch.cuda.max_memory_allocated() - vlm.weights.nbytes) / 2**30
     raw["json"] = decoding(vlm, replace(CAPTION, json_schema=_LONG_DOCUMENT))
-    raw["ours_first_token"] = typical(partial(answer, vlm, replace(CAPTION, max_tokens=2)), "first_token", 7)
+    raw["ours_first_token"] = first_token(vlm)
+    raw["second_question"], raw["known_system_prompt"] = second_question(vlm), known_system_prompt(vlm)
+    raw["long_prompt"] = long_prompt(vlm)
     raw["limit"] = limit(vlm)
 
     rival = partial(transformers_generate, vlm.weights.model, vlm.weights.processor, CAPTION.prompt, CAPTION.images)
@@ -60,6 +64,7 @@ def run() -> dict[str, Any]:
         (with_cudnn(enabled, partial(typical, partial(rival, 2), "first_token", 7)) for enabled in (False, True)),
         key=lambda each: each["first_token"],
     )
+    raw["swap"] = swap(vlm)
     del vlm, rival
     with triton_hidden():
         plain = build()
@@ -72,6 +77,11 @@ def run() -> dict[str, Any]:
         "decode_vs_stock": ours / theirs,
         "decode_no_triton_vs_stock": raw["no_triton"]["tokens_per_second"] / theirs,
         "first_token_vs_stock": raw["stock_first_token"]["first_token"] / raw["ours_first_token"]["first_token"],
+        "first_token_ms": 1000 * raw["ours_first_token"]["first_token"],
+        "reask_first_token_ms": 1000 * raw["second_question"]["first_token"],
+        "rewrite_first_token_ms": 1000 * raw["known_system_prompt"]["first_token"],
+        "long_prompt_peak_gib": raw["long_prompt"]["peak_gib"],
+        "swap_overhead_ms": 1000 * raw["swap"]["overhead"],
         "json_share_of_decode": raw["json"]["tokens_per_second"] / ours,
         "peak_over_weights_gib": raw["peak_over_weights_gib"],
         "cold_wait_seconds": raw["cold"]["wait"],

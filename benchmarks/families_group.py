@@ -1,10 +1,10 @@
-"""Decoding in every family."""
+"""Decoding, and the first token, in every family."""
 
 from functools import partial
 from typing import Any
 
-from rivals import at_its_best, transformers_generate
-from subject import CAPTION, build, check, decoding, limit
+from rivals import at_its_best, transformers_generate, with_cudnn
+from subject import CAPTION, build, check, decoding, first_token, limit, typical
 
 # Layers, where a model is cut in depth to build quickly.
 RELEASES = {
@@ -27,6 +27,11 @@ def measure(release: str) -> dict[str, Any]:
         "error": check(vlm),
         "ours": decoding(vlm),
         "stock": at_its_best(rival, _RIVAL_TOKENS, _RIVAL_TOKENS),
+        "ours_first_token": first_token(vlm, 5),
+        "stock_first_token": min(
+            (with_cudnn(enabled, partial(typical, partial(rival, 2), "first_token", 3)) for enabled in (False, True)),
+            key=lambda each: each["first_token"],
+        ),
         "limit": None if RELEASES[release] else limit(vlm),
     }
 
@@ -37,7 +42,13 @@ def run() -> dict[str, Any]:
     ratios = {
         name: each["ours"]["tokens_per_second"] / each["stock"]["tokens_per_second"] for name, each in raw.items()
     }
+    leads = {
+        name: each["stock_first_token"]["first_token"] / each["ours_first_token"]["first_token"]
+        for name, each in raw.items()
+    }
     return {
+        "worst_family_first_token_vs_stock": min(leads.values()),
+        "family_first_token_vs_stock": leads,
         "gemma_decode_share_of_limit": gemma["ours"]["tokens_per_second"] / gemma["limit"],
         "worst_family_vs_stock": min(ratios.values()),
         "family_vs_stock": ratios,

@@ -4,6 +4,7 @@ import gc
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
+from itertools import count
 from statistics import median
 from time import perf_counter
 from typing import Any
@@ -22,6 +23,7 @@ from workbench.parity import logit_errors, noise
 GPU = torch.device("cuda", 0)
 MAIN_MODEL = "Qwen3-VL-8B"
 CAPTION = Request("Describe this picture in detail, as a caption for a data set.", [noise(1024, 1024)], max_tokens=256)
+_SEEDS = count(1)
 
 
 def build(release: str = MAIN_MODEL, precision: str = "bf16", layers: int | None = None) -> Vlm:
@@ -43,7 +45,7 @@ def check(vlm: Vlm, kernels: str = "triton", rows: int = 1) -> float:
     return error
 
 
-def answer(vlm: Vlm, request: Request = CAPTION) -> dict[str, Any]:
+def answer(vlm: Vlm, request: Request = CAPTION, reuse: bool = False) -> dict[str, Any]:
     """One caption, timed from outside, with its text read ten times a second as the node does."""
     times: list[float] = []
     shown = [0.0, ""]
@@ -56,7 +58,7 @@ def answer(vlm: Vlm, request: Request = CAPTION) -> dict[str, Any]:
 
     torch.cuda.synchronize()
     started = perf_counter()
-    run = vlm.run([request], watch=watch, reuse_features=False)
+    run = vlm.run([request], watch=watch, reuse_features=reuse)
     report = run.report(list(run.in_order()))
     if len(times) != request.max_tokens:
         raise SystemExit(f"The answer ended after {len(times)} of {request.max_tokens} tokens")
@@ -72,6 +74,18 @@ def typical(measure: Callable[[], dict[str, Any]], key: str, repeats: int) -> di
     """The run in the middle by this key, after one that is thrown away."""
     runs = [measure() for _ in range(repeats + 1)][1:]
     return sorted(runs, key=lambda each: each[key])[repeats // 2]
+
+
+def first_token(vlm: Vlm, repeats: int = 7) -> dict[str, Any]:
+    """As the nodes run it, with the caches on, and so each time with an image that is new."""
+
+    def once() -> dict[str, Any]:
+        found = answer(vlm, replace(CAPTION, images=[noise(1024, 1024, next(_SEEDS))], max_tokens=2), reuse=True)
+        if found["report"]["reused_tokens"] or found["report"]["reused_features"]:
+            raise SystemExit("A new image was found in a cache")
+        return found
+
+    return typical(once, "first_token", repeats)
 
 
 def decoding(vlm: Vlm, request: Request = CAPTION, repeats: int = 1) -> dict[str, Any]:

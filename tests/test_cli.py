@@ -10,8 +10,8 @@ from PIL import Image
 from skimage import data
 
 from fovea_vlm.cli import main
-from fovea_vlm.engine.api import load
 from fovea_vlm.engine.request import Request
+from fovea_vlm.engine.vlm import load
 from workbench.checkpoints import tiny_checkpoint
 from workbench.films import film
 from workbench.pack import ROOT

@@ -2,9 +2,9 @@
 
 import pytest
 
-from fovea_vlm.engine.api import load
 from fovea_vlm.engine.diagnostics.compare import compare_backends
 from fovea_vlm.engine.diagnostics.doctor import diagnose
+from fovea_vlm.engine.vlm import load
 from workbench.checkpoints import tiny_checkpoint
 from workbench.parity import noise
 

@@ -1,26 +1,34 @@
 """The graphed decoder on its Triton kernels, and on the reference implementations."""
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from fovea_vlm import Request, load
 from fovea_vlm.engine.decoder.layers import Decoder
 from fovea_vlm.engine.decoder.sampler import Sampler, Sampling
+from fovea_vlm.engine.media.pixels import encoder_inputs
 from fovea_vlm.engine.vlm import Vlm
 from fovea_vlm.errors import FoveaError
 from fovea_vlm.kernels.dispatch import Kernels
 from workbench.checkpoints import FAMILIES, TEXT_ONLY, tiny_checkpoint
 from workbench.hidden import triton_hidden
-from workbench.parity import logit_errors, noise, uneven_requests
+from workbench.one_step import errors_after_a_reused_prefix, errors_in_chunks_and_mixed_steps
+from workbench.parity import noise, uneven_requests
 
 pytestmark = pytest.mark.gpu
 FAST = [family for family in FAMILIES if family != "paligemma2"]
 
 
 def checked_report(vlm, family):
-    errors, report = logit_errors(vlm, uneven_requests(family not in TEXT_ONLY), batch_size=3)
+    errors, report = errors_in_chunks_and_mixed_steps(vlm, family not in TEXT_ONLY)
     assert (report["decoder"], report["graph"]) == ("fast", True), report["notes"]
-    errors = torch.cat(errors)
+    assert not [note for note in report["notes"] if "captured" in note]
+    if not vlm.weights.kernels.missing:
+        (resident,) = vlm.weights.resident.values()
+        assert any(resident.spare[1].prompt_graphs.values())
+    errors = torch.cat([errors, errors_after_a_reused_prefix(vlm, family not in TEXT_ONLY)])
     if vlm.weights.dtype == torch.float32:
         assert errors.max() < 2e-3
     else:  # a near tie may send a token to another expert
@@ -74,6 +82,17 @@ def test_new_sizes_and_lengths_compile_nothing(monkeypatch):
     assert compiled == []
 
 
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3", "gemma4_e4b"])
+@pytest.mark.parametrize("size", [(1999, 1333), (37, 51), (5000, 40)])
+def test_the_gpu_prepares_the_pixels_that_the_processor_does(family, size):
+    prompter = load(tiny_checkpoint(family), precision="bf16").prompter
+    edges = np.random.default_rng(0).integers(0, 2, (size[1] // 3, size[0] // 3, 3), dtype=np.uint8) * 255
+    request = Request("What?", [Image.fromarray(edges).resize(size, Image.Resampling.NEAREST)])
+    expected = prompter.build(request).inputs["pixel_values"]
+    found = encoder_inputs(prompter.build(request, compact=True).images, torch.device("cuda", 0))["pixel_values"]
+    assert (found.cpu() - expected).abs().max() <= 2.01 * (expected.max() - expected.min()) / 255
+
+
 def test_cancel_leaves_the_next_run_right_and_no_memory_behind():
     vlm = load(tiny_checkpoint("qwen3_vl"), precision="bf16")
     requests = uneven_requests(True)
@@ -99,10 +118,10 @@ def test_a_fault_during_capture_leaves_the_next_run_right(monkeypatch, fault):
     vlm.weights.resident.clear()
     logits = Decoder.logits
 
-    def failing(decoder, step):
+    def failing(*arguments):
         if torch.cuda.is_current_stream_capturing():
             raise fault("planted")
-        return logits(decoder, step)
+        return logits(*arguments)
 
     with monkeypatch.context() as patch:
         patch.setattr(Decoder, "logits", failing)
