@@ -71,4 +71,6 @@ def generation_config_for(model_type: str, tokenizer: Any) -> Any:
         stops.append("<turn|>" if model_type.startswith("gemma4") else "<end_of_turn>")
         sampling = dict(top_p=0.95, top_k=64)
     ids = dict(eos_token_id=tokenizer.convert_tokens_to_ids(stops), pad_token_id=tokenizer.pad_token_id)
-    return hf.GenerationConfig(do_sample=bool(sampling), bos_token_id=tokenizer.bos_token_id, **ids, **sampling)
+    ids |= dict(bos_token_id=tokenizer.bos_token_id)
+    # A random model's greedy answer may loop, and has to run to its token limit all the same.
+    return hf.GenerationConfig(do_sample=bool(sampling), stop_loops=False, **ids, **sampling)
