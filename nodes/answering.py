@@ -23,8 +23,12 @@ def variations(request: Request, count: int) -> list[Request]:
 
 
 def answer_all(vlm: Vlm, requests: list[Request], node_id: str) -> tuple[list[Reply], dict[str, Any]]:
-    claim_gpu(vlm, requests[0], len(requests))
+    claim_gpu(vlm, max(requests, key=_bulk), len(requests))
     live = LiveAnswers(node_id, len(requests), max(request.max_tokens for request in requests))
     with closing(vlm.run(requests, watch=live.watch)) as run:
         replies = list(run.in_order())
     return replies, run.report(replies)
+
+
+def _bulk(request: Request) -> tuple[bool, int, int]:
+    return request.video is not None, len(request.images), len(request.prompt)

@@ -43,6 +43,7 @@ class FoveaCompareBackends(io.ComfyNode):
     def execute(cls, vlm: Vlm, images: torch.Tensor) -> io.NodeOutput:
         from ..engine.diagnostics.chart import bar_chart
         from ..engine.diagnostics.compare import compare_backends
+        from ..engine.diagnostics.standings import table
 
         image = LazyImages(frames_of(images))[0]
         live = Live(cls.hidden.unique_id)
@@ -61,4 +62,5 @@ class FoveaCompareBackends(io.ComfyNode):
         if len(images) > 1:
             warnings.append(f"Only the first of the {len(images)} images was used.")
         text = as_json(report)
-        return io.NodeOutput(batch_of([bar_chart(report)]), text, ui=panel([text], summary, warnings))
+        shown = {**panel([text], summary, warnings), "table": table(results)}  # Copy gives the text
+        return io.NodeOutput(batch_of([bar_chart(report)]), text, ui=shown)

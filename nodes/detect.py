@@ -9,7 +9,7 @@ from comfy_api.latest import io
 
 from ..engine.request import Request
 from .display import as_json, panel, summary_of
-from .inputs import max_megapixels_input, max_tokens_input, report_output, vlm_input
+from .inputs import max_megapixels_input, max_tokens_input, report_output, text_of, vlm_input
 from .live import LiveAnswers
 from .media import LazyImages, batch_of, frames_of
 from .residency import claim_gpu
@@ -36,7 +36,9 @@ class FoveaDetect(io.ComfyNode):
                 max_tokens_input(default=1024, advanced=True),
             ],
             outputs=[
-                io.BoundingBox.Output("boxes", tooltip="For each image, its boxes in that image's pixels."),
+                io.BoundingBox.Output(
+                    "boxes", tooltip="Each image's boxes, in pixels. To crop, use Crop By Bounding Boxes."
+                ),
                 io.Mask.Output("masks", tooltip="For each image, the union of its boxes."),
                 io.Image.Output("preview", tooltip="The images with labelled boxes."),
                 io.String.Output("json", tooltip="The boxes as JSON: x, y, width, height and label."),
@@ -47,11 +49,12 @@ class FoveaDetect(io.ComfyNode):
 
     @classmethod
     def execute(
-        cls, vlm: Vlm, images: torch.Tensor, target: str, max_megapixels: float, max_tokens: int
+        cls, vlm: Vlm, images: torch.Tensor, target: object, max_megapixels: float, max_tokens: int
     ) -> io.NodeOutput:
         from ..engine.tasks.box_drawing import mask, preview
         from ..engine.tasks.detection import detect
 
+        target = text_of("target", target)
         frames = LazyImages(frames_of(images))
         claim_gpu(vlm, Request(target, frames[:1], max_megapixels=max_megapixels, max_tokens=max_tokens), len(frames))
         live = LiveAnswers(cls.hidden.unique_id, len(frames), max_tokens)
@@ -62,6 +65,6 @@ class FoveaDetect(io.ComfyNode):
         height, width = images.shape[1:3]
         masks = batch_of(mask((width, height), found) for found in boxes)
         previews = batch_of(map(preview, frames, boxes))
-        labels = [", ".join(box["label"] for box in found) or "Nothing found" for found in boxes]
+        labels = [", ".join(box["label"] for box in found) if found else "Nothing found" for found in boxes]
         shown = panel(labels, summary_of(report), report["notes"])
         return io.NodeOutput(boxes, masks, previews, as_json(boxes), as_json(report), ui=shown)

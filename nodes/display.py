@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ..engine.request import Reply
+from ..printable import printable
 
 
 def as_json(value: Any) -> str:
@@ -25,12 +26,12 @@ def panel(texts: Iterable[str], summary: str, warnings: Iterable[str]) -> dict[s
     """A node's `ui`, which web/panel.js shows. The warnings go to the log too, for those who use the API."""
     warnings = list(warnings)
     for warning in warnings:
-        logging.warning("Fovea: %s", warning)
+        logging.warning("Fovea: %s", printable(warning))
     return {"text": list(texts), "summary": [summary], "warnings": warnings}
 
 
 def answers_panel(
-    replies: Sequence[Reply], reports: Sequence[dict[str, Any]], cure: str = "Raise max_tokens."
+    replies: Sequence[Reply], reports: Sequence[dict[str, Any]], *more: str, cure: str = "Raise max_tokens."
 ) -> dict[str, list[str]]:
     """`cure` is for a truncated answer. The `marks` say what is wrong with each answer, if anything."""
     marks = ["truncated" if reply.finish_reason == "length" else "" if reply.text else "empty" for reply in replies]
@@ -39,7 +40,7 @@ def answers_panel(
         "empty": "empty. Ask in other words, or try another seed.",
     }
     warnings = [f"{_which(marks, mark)} {words}" for mark, words in advice.items() if mark in marks]
-    warnings += [note for report in reports for note in report["notes"]]
+    warnings += [*more, *(note for report in reports for note in report["notes"])]
     return panel([reply.text for reply in replies], summary_of(reports[-1]), warnings) | {"marks": marks}
 
 

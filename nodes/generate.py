@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from contextlib import closing
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from itertools import groupby
+from operator import itemgetter
+from typing import Any
 
 import torch
 from comfy_api.latest import Input, io
@@ -12,15 +13,23 @@ from comfy_api.latest import Input, io
 from ..engine.chat.presets import prompt_for
 from ..engine.request import Reply, Request, Turn
 from ..errors import FoveaError
+from .answering import answer_all, variations
 from .comfy_internals import preset_folder
-from .display import as_json, panel, summary_of
-from .inputs import HistoryWire, ask_inputs, report_output, request_from, tune_inputs, vlm_input
-from .live import LiveAnswers
+from .display import answers_panel, as_json
+from .inputs import (
+    HistoryWire,
+    ask_inputs,
+    count_input,
+    report_output,
+    request_from,
+    text_of,
+    tune_inputs,
+    vlm_input,
+    wording_input,
+)
 from .media import LazyImages, audio_of, clip_of, frames_of, video_of
-from .residency import claim_gpu
 
-if TYPE_CHECKING:
-    from ..engine.vlm import Vlm
+Frames = list[torch.Tensor]
 
 
 class FoveaGenerate(io.ComfyNode):
@@ -34,11 +43,12 @@ class FoveaGenerate(io.ComfyNode):
             description="Asks a model about images, a video or audio, or about text alone.",
             search_aliases=["caption", "describe", "image to text", "ocr", "vqa", "rewrite prompt"],
             is_output_node=True,
+            is_input_list=True,  # so that a list of images can be one question, and a list of prompts one batch
             inputs=[
                 vlm_input(),
                 io.Image.Input("images", optional=True, tooltip="Images. `batch_mode` says how a batch is read."),
                 io.Video.Input("video", optional=True, tooltip="A video, without its audio. Its trim is honoured."),
-                io.Audio.Input("audio", optional=True, tooltip="audio, for the models that hear (Gemma 4)."),
+                io.Audio.Input("audio", optional=True, tooltip="Audio, for the models that hear (Gemma 4)."),
                 io.Autogrow.Input(
                     "references",
                     template=io.Autogrow.TemplatePrefix(reference, prefix="reference", min=0, max=16),
@@ -63,6 +73,8 @@ class FoveaGenerate(io.ComfyNode):
                     tooltip="The frame rate of `images` when `batch_mode` is video.",
                 ),
                 *tune_inputs(),
+                wording_input(),
+                count_input(),
             ],
             outputs=[
                 io.String.Output("text", is_output_list=True, tooltip="The answers, in the order of the images."),
@@ -74,63 +86,88 @@ class FoveaGenerate(io.ComfyNode):
         )
 
     @classmethod
-    def fingerprint_inputs(cls, preset: str | None, prompt: str | None, **_: Any) -> str:
+    def fingerprint_inputs(cls, preset: list[str | None], prompt: list[object], **_: Any) -> str:
         """Run again when the preset's file was edited. An input that is wired in is None here."""
-        return prompt_for(preset, "(wired)" if prompt is None else prompt, preset_folder()) if preset else ""
+        typed = "(wired)" if prompt[0] is None else str(prompt[0])
+        return prompt_for(preset[0], typed, preset_folder()) if preset[0] else ""
 
     @classmethod
-    def execute(
-        cls,
-        vlm: Vlm,
-        batch_mode: str,
-        fps: float,
-        images: torch.Tensor | None = None,
-        video: Input.Video | None = None,
-        audio: Input.Audio | None = None,
-        references: dict[str, torch.Tensor] | None = None,
-        history: tuple[Turn, ...] | None = None,
-        **widgets: Any,
-    ) -> io.NodeOutput:
-        frames = frames_of(images)
-        shared = [frame for batch in (references or {}).values() for frame in frames_of(batch)]
-        if not (frames or shared or history or widgets["prompt"].strip()) and video is None and audio is None:
-            raise FoveaError("There is nothing to ask about. Connect an image, a video or audio, or type a prompt.")
-        question = replace(
-            request_from(**widgets),
-            video=None if video is None else video_of(video),
-            audio=None if audio is None else audio_of(audio),
-            history=history or (),
-        )
-        requests = _requests(question, frames, shared, batch_mode, fps)
-
-        claim_gpu(vlm, requests[0], len(requests))
-        live = LiveAnswers(cls.hidden.unique_id, len(requests), question.max_tokens)
-        with closing(vlm.run(requests, watch=live.watch)) as run:
-            replies = list(run.in_order())
-        report = run.report(replies)
+    def execute(cls, references: dict[str, list[Any]] | None = None, **inputs: list[Any]) -> io.NodeOutput:
+        asked = [(row.pop("vlm"), _requests(**row)) for row in _rows(inputs, references or {})]
+        requests: list[Request] = []
+        replies: list[Reply] = []
+        reports = []
+        for vlm, rows in groupby(asked, key=itemgetter(0)):
+            batch = [request for _, own in rows for request in own]
+            answers, report = answer_all(vlm, batch, cls.hidden.unique_id)
+            requests += batch
+            replies += answers
+            reports.append(report)
 
         texts = [reply.text for reply in replies]
         conversations = [
-            (*question.history, Turn(replace(request, history=()), text))
+            (*request.history, Turn(replace(request, history=()), text))
             for request, text in zip(requests, texts, strict=True)
         ]
-        ui = panel(texts, summary_of(report), [*_cut_warnings(replies), *report["notes"]])
-        return io.NodeOutput(texts, [reply.reasoning for reply in replies], as_json(report), conversations, ui=ui)
+        ui = answers_panel(replies, reports, *_sameness(texts, max(inputs.get("count", [1]))))
+        report_text = as_json(reports if len(reports) > 1 else reports[0])
+        return io.NodeOutput(texts, [reply.reasoning for reply in replies], report_text, conversations, ui=ui)
+
+
+def _rows(inputs: dict[str, list[Any]], references: dict[str, list[Any]]) -> list[dict[str, Any]]:
+    """The inputs of each question. As on any node, lists go item by item, and a short one repeats its last."""
+    for name, values in (inputs | references).items():
+        if not values:
+            raise FoveaError(f"An empty list came into `{name}`. Look at the node that made it.")
+    images = {"images": inputs.get("images", [None]), **references}
+    batches = {name: [frames_of(batch) for batch in listed] for name, listed in images.items()}
+    if "each" not in inputs["batch_mode"]:
+        batches = {name: _joined(listed) for name, listed in batches.items()}
+    lists: dict[str, list[Any]] = inputs | batches
+    count = max(map(len, lists.values()))
+    rows = [{name: values[min(index, len(values) - 1)] for name, values in lists.items()} for index in range(count)]
+    for row in rows:
+        row["shared"] = [frame for name in references for frame in row.pop(name)]
+    return rows
+
+
+def _joined(batches: list[Frames]) -> list[Frames]:
+    """A list of images is one group. A list of batches, such as of clips, is already in groups."""
+    return batches if all(len(batch) > 1 for batch in batches) else [[frame for each in batches for frame in each]]
 
 
 def _requests(
-    question: Request, frames: list[torch.Tensor], shared: list[torch.Tensor], batch_mode: str, fps: float
+    images: Frames,
+    shared: Frames,
+    batch_mode: str,
+    fps: float,
+    count: int = 1,
+    video: Input.Video | None = None,
+    audio: Input.Audio | None = None,
+    history: tuple[Turn, ...] | None = None,
+    **widgets: Any,
 ) -> list[Request]:
-    if batch_mode == "together" or not frames:
-        return [replace(question, images=LazyImages(frames + shared))]
-    if batch_mode == "each":
-        return [replace(question, images=LazyImages([frame, *shared])) for frame in frames]
-    if question.video is not None:
+    typed = text_of("prompt", widgets["prompt"]).strip()
+    if not (images or shared or history or typed) and video is None and audio is None:
+        raise FoveaError("There is nothing to ask about. Connect an image, a video or audio, or type a prompt.")
+    question = replace(
+        request_from(**widgets),
+        video=None if video is None else video_of(video),
+        audio=None if audio is None else audio_of(audio),
+        history=history or (),
+    )
+    if batch_mode == "together" or not images:
+        questions = [replace(question, images=LazyImages(images + shared))]
+    elif batch_mode == "each":
+        questions = [replace(question, images=LazyImages([frame, *shared])) for frame in images]
+    elif video is None:
+        questions = [replace(question, images=LazyImages(shared), video=clip_of(images, fps))]
+    else:
         raise FoveaError("`video` is connected, and `batch_mode` makes a second video of `images`. Keep one of them.")
-    return [replace(question, images=LazyImages(shared), video=clip_of(frames, fps))]
+    return [request for each in questions for request in variations(each, count)]
 
 
-def _cut_warnings(replies: list[Reply]) -> list[str]:
-    cut = sum(reply.finish_reason == "length" for reply in replies)
-    which = "The answer was" if len(replies) == 1 else f"{cut} of {len(replies)} answers were"
-    return [f"{which} truncated at the token limit. Raise max_tokens."] if cut else []
+def _sameness(texts: list[str], count: int) -> list[str]:
+    if count == 1 or any(len(set(texts[start : start + count])) > 1 for start in range(0, len(texts), count)):
+        return []
+    return [f"All {count} answers to a question are the same. For variations, choose custom sampling."]

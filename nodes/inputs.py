@@ -6,7 +6,7 @@ from typing import Any
 from comfy_api.latest import io
 
 from ..engine import limits
-from ..engine.chat.presets import presets, prompt_for
+from ..engine.chat.presets import presets, presets_that_take_a_prompt, prompt_for
 from ..engine.request import Request
 from ..errors import FoveaError
 from .comfy_internals import preset_folder
@@ -55,6 +55,7 @@ def ask_inputs() -> list[io.Input]:
         io.Combo.Input(
             "preset",
             options=presets(preset_folder()),
+            extra_dict={"take_prompt": presets_that_take_a_prompt(preset_folder())},  # for web/panel.js
             tooltip="A ready question. Add your own as .txt files in ComfyUI's user/fovea/presets folder.",
         ),
         io.String.Input(

@@ -2,6 +2,7 @@
 
 import json
 import unicodedata
+from contextlib import suppress
 from pathlib import Path
 
 from ...errors import FoveaError
@@ -13,6 +14,15 @@ SLOT = "{prompt}"  # a preset that has it wraps the typed prompt; any other is r
 def presets(user_folder: Path | None) -> list[str]:
     """Their ids, the default first. No user's file is read, so a bad one troubles only the runs that choose it."""
     return list(_built_in() | _user_files(user_folder))
+
+
+def presets_that_take_a_prompt(user_folder: Path | None) -> list[str]:
+    taking = []
+    for preset in presets(user_folder):
+        with suppress(FoveaError):  # it is reported when it is chosen
+            if SLOT in _text(preset, user_folder):
+                taking.append(preset)
+    return taking
 
 
 def prompt_for(preset: str, prompt: str, user_folder: Path | None) -> str:

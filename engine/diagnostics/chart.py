@@ -4,21 +4,15 @@ from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
-# The report's key, the panel's title, which way is better, and how a value is written.
-_PANELS = (
-    ("vision_ms", "Vision, ms", "lower", "{:,.1f}"),
-    ("prefill_ms", "Prefill, ms", "lower", "{:,.1f}"),
-    ("tokens_per_second", "Decode, tokens/s", "higher", "{:,.1f}"),
-    ("peak_vram_gib", "Peak VRAM, GiB", "lower", "{:.2f}"),
-    ("error", "Relative logit error", "lower", "{:.1e}"),
-)
-_MARGIN, _NAMES, _PANEL, _BAR, _ROW, _TOP = 24, 150, 210, 130, 38, 140
-_INK, _FAINT, _COLOUR, _BEST = "#1c2430", "#667085", "#9db4d1", "#1f6fd0"
+from .standings import MEASURES, cells, leaders, values_of
+
+_MARGIN, _NAMES, _PANEL, _BAR, _ROW, _TOP = 24, 150, 220, 120, 38, 140
+_INK, _FAINT, _COLOUR, _TIED, _BEST = "#1c2430", "#667085", "#c3cedd", "#6f9fdb", "#1f6fd0"
 
 
 def bar_chart(report: dict[str, Any]) -> Image.Image:
     results = report["backends"]
-    width = 2 * _MARGIN + _NAMES + _PANEL * len(_PANELS)
+    width = 2 * _MARGIN + _NAMES + _PANEL * len(MEASURES)
     chart = Image.new("RGB", (width, _TOP + _ROW * len(results) + _MARGIN), "white")
     draw = ImageDraw.Draw(chart)
 
@@ -36,14 +30,14 @@ def bar_chart(report: dict[str, Any]) -> Image.Image:
         write(_MARGIN, y, name)
         if "not_run" in results[name]:
             write(_MARGIN + _NAMES, y, f"Not run: {results[name]['not_run']}", 14, _FAINT)
-    for index, (key, title, better, style) in enumerate(_PANELS):
+    for index, measure in enumerate(MEASURES):
         x = _MARGIN + _NAMES + _PANEL * index
-        values = {name: result[key] for name, result in results.items() if result.get(key) is not None}
-        write(x, _TOP - 36, title)
-        write(x, _TOP - 16, f"{better} is better" if values else "not measured here", 12, _FAINT)
+        values, ahead, figures = values_of(results, measure), leaders(results, measure), cells(results, measure)
+        write(x, _TOP - 36, measure.title)
+        write(x, _TOP - 16, f"{measure.better} is better" if values else "not measured here", 12, _FAINT)
         for name, value in values.items():
             end = x + _BAR * value / (max(values.values()) or 1)
-            best = value == (min if better == "lower" else max)(values.values())
-            draw.rectangle((x, rows[name] - 10, end, rows[name] + 10), _BEST if best else _COLOUR)
-            write(end + 6, rows[name], style.format(value), 14)
+            colour = _COLOUR if name not in ahead else _BEST if len(ahead) == 1 else _TIED
+            draw.rectangle((x, rows[name] - 10, end, rows[name] + 10), colour)
+            write(end + 6, rows[name], figures[name], 14)
     return chart

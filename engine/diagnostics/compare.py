@@ -19,7 +19,7 @@ from ..vlm import Vlm
 from .machine import machine_facts
 
 _TOKENS = 32
-_TIMED_RUNS = 3
+_TIMED_RUNS, _TIMED_RUNS_ON_CPU = 5, 2
 
 
 def compare_backends(vlm: Vlm, image: Image, watch: Watch | None = None) -> dict[str, Any]:
@@ -67,12 +67,16 @@ def _measure(vlm: Vlm, request: Request, watch: Watch | None) -> dict[str, Any]:
     _report(vlm, request, watch)  # compiles, checks and captures
     if on_gpu:
         torch.cuda.reset_peak_memory_stats(device)
-    reports = [_report(vlm, request, watch) for _ in range(_TIMED_RUNS if on_gpu else 1)]
+    reports = [_report(vlm, request, watch) for _ in range(_TIMED_RUNS if on_gpu else _TIMED_RUNS_ON_CPU)]
     last = reports[-1]
+    timings = {
+        "vision_ms": [1000 * report["seconds"]["vision"] for report in reports],
+        "prefill_ms": [1000 * report["seconds"]["prefill"] for report in reports],
+        "tokens_per_second": [report["tokens_per_second"] for report in reports],
+    }
     return {
-        "vision_ms": 1000 * median(report["seconds"]["vision"] for report in reports),
-        "prefill_ms": 1000 * median(report["seconds"]["prefill"] for report in reports),
-        "tokens_per_second": median(report["tokens_per_second"] for report in reports),
+        **{key: median(values) for key, values in timings.items()},
+        "ranges": {key: [min(values), max(values)] for key, values in timings.items()},
         "peak_vram_gib": torch.cuda.max_memory_allocated(device) / 2**30 if on_gpu else None,
         "prompt_tokens": last["replies"][0]["prompt_tokens"],
         "tokens": last["replies"][0]["tokens"],

@@ -69,8 +69,11 @@ def detect(
     found = []
     for number, (image, reply) in enumerate(zip(images, replies, strict=True), 1):
         boxes = read_boxes(reply, convention, image.size)
-        found.append([box for box in boxes if box["width"] and box["height"]])
-        if len(found[-1]) < len(boxes):
+        kept = [box for box in boxes if box["width"] and box["height"]]
+        for box in kept:
+            box["label"] = box["label"] if box["label"].strip() else target.strip()
+        found.append(kept)
+        if len(kept) < len(boxes):
             notes.append(f"Image {number}: boxes without an area inside the image were left out.")
         if reply.finish_reason == "length":
             notes.append(f"Image {number}: max_tokens truncated the answer, so boxes may be missing. Raise it.")

@@ -86,7 +86,7 @@ def test_each_conversation_of_a_batch_goes_on_with_its_own_image(flow, vlm):
     third = flow.ask(vlm, history=(second[0], 3), prompt="Why?")
     flow.run()
     assert len(set(flow.shown(second))) == 2
-    assert frames(flow, third) == [1]
+    assert frames(flow, third) == [1, 1]
     assert prompt_tokens(flow, first) < prompt_tokens(flow, second) < prompt_tokens(flow, third)
 
 
@@ -155,7 +155,46 @@ def test_cancel_stops_an_answer_and_the_next_is_right(server, decoder):
     assert after.shown(asked) == before.shown(asked)
 
 
+def test_count_gives_each_seeds_answer_in_one_batch(flow, vlm):
+    varied = {"images": flow.add("NeighbourImages", count=2), "sampling": "custom", "temperature": 1.5}
+    counted = flow.ask(vlm, seed=2**64 - 1, count=2, **varied)
+    last, first = (flow.ask(vlm, seed=seed, **varied) for seed in (2**64 - 1, 0))
+    greedy = flow.ask(vlm, prompt="Say.", count=2)
+    flow.run()
+    assert flow.shown(counted) == [flow.shown(node)[image] for image in (0, 1) for node in (last, first)]
+    assert flow.report(counted)["batch_size"] == 4 and flow.shown(counted, "marks") == ["truncated"] * 4
+    assert ["the same" in " ".join(flow.shown(node, "warnings")) for node in (counted, greedy)] == [False, True]
+
+
+def test_a_list_of_images_is_one_question_unless_each_is_asked_about(flow, vlm):
+    batch = flow.add("NeighbourImages", count=4)
+    singles, pairs = (flow.add("RebatchImages", images=batch, batch_size=size) for size in (1, 2))
+    modes = ("each", "together", "video")
+    listed, batched = ([flow.ask(vlm, images=images, batch_mode=mode) for mode in modes] for images in (singles, batch))
+    clips = flow.ask(vlm, images=pairs, batch_mode="video")
+    flow.run()
+    assert [frames(flow, node) for node in (*listed, clips)] == [[1] * 4, [4], [4], [2, 2]]
+    assert list(map(flow.shown, listed)) == list(map(flow.shown, batched))
+
+
+def anything(flow, source):
+    """The value through an output that fits any input."""
+    return flow.add("ComfySwitchNode", switch=True, on_true=source, on_false=source)
+
+
+def test_a_number_wired_into_a_text_input_is_taken_as_text(flow, vlm):
+    number = anything(flow, flow.add("PrimitiveInt", value=42))
+    wired, typed = (flow.ask(vlm, prompt=text, system_prompt=text) for text in (number, "42"))
+    flow.run()
+    assert flow.shown(wired) == flow.shown(typed)
+
+
 BAD_REQUESTS = {
+    "`system_prompt` takes text": lambda flow: {
+        "prompt": "Say.",
+        "system_prompt": anything(flow, flow.add("NeighbourImages")),
+    },
+    "count must be": lambda flow: {"prompt": "Say.", "count": flow.add("PrimitiveInt", value=0)},
     "nothing to ask about": lambda flow: {"prompt": " \n"},
     "context": lambda flow: {"prompt": "é~" * 140_000},
     "cannot hear": lambda flow: {"audio": flow.add("LoadAudio", audio="example.wav")},

@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from playwright.sync_api import Browser, Page, Playwright, Route, sync_playwright
+from playwright.sync_api import expect as expect
 
 from .chromium import installed_browser
 from .server import Server
@@ -20,10 +21,17 @@ _FLAGS = [
 _PERMISSIONS = ["clipboard-read", "clipboard-write", "local-network-access"]
 _RUN = """() => {
     window.ending = new Promise((resolve) => {
-        for (const type of ["execution_success", "execution_error"])
+        for (const type of ["execution_success", "execution_error", "execution_interrupted"])
             app.api.addEventListener(type, ({ detail }) => resolve(detail), { once: true });
         setTimeout(() => resolve({ exception_message: "The workflow was refused, or never ended." }), 120000);
     });
+}"""
+_THEME = """() => {
+    const probe = document.body.appendChild(document.createElement("i"));
+    probe.style.color = "var(--input-text)";
+    const red = getComputedStyle(probe).color.match(/\\d+/)[0];
+    probe.remove();
+    return red > 128 ? "dark" : "light";
 }"""
 _WIDGET_CENTRE = """([type, name]) => {
     const node = app.graph.nodes.find((node) => node.type === type);
@@ -41,6 +49,7 @@ def comfyui_page(server: Server, frontend: Path | None = None) -> Iterator[Page]
         browser = _launch(playwright)
         page = browser.new_page(viewport={"width": 1400, "height": 900}, permissions=_PERMISSIONS)
         page.set_default_timeout(120_000)
+        expect.set_options(timeout=120_000)
         if frontend:
             page.route(
                 f"{server.url}/**", lambda route: _serve(frontend / "comfyui_frontend_package" / "static", route)
@@ -73,10 +82,24 @@ def open_workflow(page: Page, workflow: dict[str, Any]) -> None:
     page.evaluate("async (workflow) => { await app.loadGraphData(workflow) }", workflow)
 
 
+def set_theme(page: Page, theme: str) -> None:
+    if page.evaluate(_THEME) != theme:
+        page.evaluate("app.extensionManager.command.execute('Comfy.ToggleTheme')")
+        page.wait_for_function(f"(theme) => ({_THEME})() === theme", arg=theme)
+
+
 def press_run(page: Page) -> str | None:
     """The error's message, if the run ends with one."""
+    start_run(page)
+    return end_of_run(page)
+
+
+def start_run(page: Page) -> None:
     page.evaluate(_RUN)
     page.get_by_test_id("queue-button").click()
+
+
+def end_of_run(page: Page) -> str | None:
     message: str | None = page.evaluate("window.ending").get("exception_message")
     return message
 

@@ -13,7 +13,7 @@ def widget_names(node_info: dict[str, Any]) -> Iterator[str | None]:
     for group in ("required", "optional"):
         for name in node_info["input_order"].get(group, ()):
             kind, *rest = node_info["input"][group][name]
-            if isinstance(kind, list) or kind in _WIDGET_TYPES:
+            if (isinstance(kind, list) or kind in _WIDGET_TYPES) and not (rest and rest[0].get("forceInput")):
                 yield name
                 if rest and rest[0].get("control_after_generate"):
                     yield None

@@ -5,6 +5,7 @@ import torch
 
 from fovea_vlm.engine.diagnostics.chart import bar_chart
 from fovea_vlm.engine.diagnostics.compare import compare_backends
+from fovea_vlm.engine.diagnostics.standings import table
 from fovea_vlm.engine.vlm import load
 from fovea_vlm.errors import FoveaError
 from fovea_vlm.patches.attention.eager import Eager
@@ -61,3 +62,24 @@ def test_the_charts_bars_are_in_proportion_and_mark_the_best():
         return next(count for count, colour in chart.getcolors(2**16) if colour == BEST)
 
     assert best_bar(50.0) / best_bar(25.0) == pytest.approx(2, rel=0.05)
+
+
+def timed(*runs, kernel):
+    return {"vision_ms": runs[1], "ranges": {"vision_ms": [runs[0], runs[2]]}, "attention": {"vision": {kernel: 2}}}
+
+
+@pytest.mark.parametrize(
+    ("rival", "expected"),
+    [
+        (timed(119, 120, 121, kernel="b"), ["100.0 best", "120.0"]),
+        (timed(102, 102, 102, kernel="b"), ["100.0 tie", "102.0 tie"]),  # too close to matter
+        (timed(100, 120, 130, kernel="b"), ["100.0 tie", "120.0 tie"]),  # its runs overlap
+        (timed(119, 120, 121, kernel="a"), ["100.0 tie", "120.0 tie"]),  # the same kernel ran
+    ],
+)
+def test_no_winner_is_marked_inside_the_noise(rival, expected):
+    backends = {"sdpa": timed(99, 100, 101, kernel="a"), "eager": rival, "sage": {"not_run": "why"}}
+    assert table(backends) == [["Backend", "Vision, ms"], ["sdpa", expected[0]], ["eager", expected[1]]]
+    facts = dict(model="m", precision="bf16", picture=[8, 8], reference="eager", card={"name": "GPU"})
+    colours = {colour for _, colour in bar_chart(facts | {"backends": backends}).getcolors(2**16)}
+    assert (BEST in colours) == ("best" in expected[0])

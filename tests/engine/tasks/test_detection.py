@@ -1,8 +1,12 @@
+import json
+from random import Random
+
 import numpy as np
 import pytest
 from PIL import Image
 
-from fovea_vlm.engine.request import Request
+from fovea_vlm.engine.families.family import BoxConvention
+from fovea_vlm.engine.request import Reply, Request
 from fovea_vlm.engine.tasks import box_drawing
 from fovea_vlm.engine.tasks import detection as boxes
 from fovea_vlm.engine.tasks.box_drawing import mask, preview
@@ -73,6 +77,37 @@ def test_nothing_found_is_empty(qwen, dictate):
     dictate()
     assert find(qwen)[0] == [[]]
     assert not np.asarray(mask(WIDE.size, [])).any() and preview(WIDE, []).tobytes() == WIDE.tobytes()
+
+
+def test_a_box_without_a_label_is_named_after_the_target(qwen, dictate):
+    dictate(QWEN | {"label": " "})
+    assert find(qwen, target=" cat ")[0] == [[BOX | {"label": "cat"}]]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_answer_cut_anywhere_gives_its_whole_boxes_inside_the_image(seed):
+    random = Random(seed)
+    size, seen = ((random.randint(1, 4000), random.randint(1, 4000)) for _ in range(2))
+    convention = BoxConvention("", "box", y_first=random.random() < 0.5, seen_pixels=random.random() < 0.5)
+    extent = seen if convention.seen_pixels else (1000, 1000)
+    entries, expected = [], []
+    for number in range(5):
+        xs, ys = ([random.randint(0, side + 50) for _ in range(2)] for side in extent)
+        pairs = zip(ys, xs, strict=True) if convention.y_first else zip(xs, ys, strict=True)
+        label = str(number) + "".join(random.choices('{}[]"\\,猫 ', k=6))
+        entries.append(json.dumps({"box": [value for pair in pairs for value in pair], "label": label}))
+        scaled = [
+            np.minimum(np.sort(ends) / side, 1) * pixels
+            for ends, side, pixels in zip((xs, ys), extent, size, strict=True)
+        ]
+        expected.append((label, np.concatenate(scaled)))
+    text = f"[{', '.join(entries)}]"
+    for cut in range(len(text) + 1):
+        found = boxes.read_boxes(Reply(text[:cut], "", "length", 0, 0, 0, 0, 0, (seen,)), convention, size)
+        assert len(found) == sum(entry in text[:cut] for entry in entries)
+    for box, (label, edges) in zip(found, expected, strict=True):
+        got = box["x"], box["x"] + box["width"], box["y"], box["y"] + box["height"]
+        assert box["label"] == label and np.abs(got - edges).max() <= 0.501
 
 
 def test_swapped_repeated_and_flat_boxes(qwen, dictate):
