@@ -94,9 +94,10 @@ def _delta_step(
     strength = tl.sigmoid(tl.load(rates).to(tl.float32)).to(DTYPE).to(tl.float32)
 
     place = recurrent + ((row * HEADS + head) * KEY_DIM + key[:, None]) * VALUE_DIM + value[None, :]
-    state = tl.load(place) * tl.exp(log_decay(tl.load(rates + HEADS), decay_log + head, decay_bias + head))
-    state += k[:, None] * ((v - tl.sum(state * k[:, None], axis=0)) * strength)[None, :]
-    tl.store(place, state, mask=tl.load(live + row) > 0)
+    share = tl.load(live + row).to(tl.float32)
+    state = tl.load(place) * tl.exp(share * log_decay(tl.load(rates + HEADS), decay_log + head, decay_bias + head))
+    state += k[:, None] * ((v - tl.sum(state * k[:, None], axis=0)) * (share * strength))[None, :]
+    tl.store(place, state)
     recalled = tl.sum(state * q[:, None], axis=0).to(DTYPE).to(tl.float32)
     normed = weigh(recalled * inverse_rms(recalled, eps, VALUE_DIM), weight, value, VALUE_DIM, STYLE, DTYPE)
     tl.store(out + (row * HEADS + head) * VALUE_DIM + value, (normed * activate(gate, "silu")).to(DTYPE))

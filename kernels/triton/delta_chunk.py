@@ -4,14 +4,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..profiles.gpu import describe
 from ..reference.norm import Norm
 from .activation import activate
 from .delta import log_decay
 from .launcher import Launcher
 from .norm import inverse_rms, unpack, weigh
 
-_LEVELS = 5  # a block has 2**_LEVELS tokens
-_VALUES = 32  # columns of a head's state that one program carries
 _CONV_TOKENS, _CONV_CHANNELS = 16, 128
 
 
@@ -115,7 +114,7 @@ def _delta_chunk(
         live = token < tokens
         row = qkv + token[:, None] * (2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM)
         queries = row + head // (HEADS // KEY_HEADS) * KEY_DIM + key[None, :]
-        q, k = _unit_rows(queries, live) * QUERY_SCALE, _unit_rows(queries + KEY_HEADS * KEY_DIM, live)
+        q, k = _unit_rows(queries, live).to(DTYPE), _unit_rows(queries + KEY_HEADS * KEY_DIM, live).to(DTYPE)
         v = tl.load(row + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + value[None, :], mask=live[:, None], other=0.0)
         own = rates + token * (2 * HEADS) + head
         strength = tl.sigmoid(tl.load(own, mask=live, other=0.0).to(tl.float32)).to(DTYPE).to(tl.float32)[:, None]
@@ -125,13 +124,14 @@ def _delta_chunk(
         between, kept = tl.where(member[:, None] >= member[None, :], between, 0.0), tl.exp(elapsed)[:, None]
 
         inverse = _inverse(tl.dot(k, k.T, input_precision=PRECISION) * between * strength, LEVELS, PRECISION)
-        wanted = (v.to(tl.float32) - tl.dot(k, state, input_precision=PRECISION) * kept) * strength
+        rounded = state.to(DTYPE)  # for the wide products only: what is carried on stays in fp32
+        wanted = (v.to(tl.float32) - tl.dot(k, rounded, input_precision=PRECISION) * kept) * strength
         corrections = tl.dot(inverse, wanted, input_precision=PRECISION)
-        recalled = tl.dot(q, state, input_precision=PRECISION) * kept
+        recalled = tl.dot(q, rounded, input_precision=PRECISION) * kept
         scores = tl.dot(q, k.T, input_precision=PRECISION) * between
-        recalled = tl.dot(scores, corrections, recalled, input_precision=PRECISION)
+        recalled = tl.dot(scores, corrections, recalled, input_precision=PRECISION) * QUERY_SCALE
         tl.store(out + (token[:, None] * HEADS + head) * VALUE_DIM + value[None, :], recalled, mask=live[:, None])
-        lasting = corrections * tl.exp(whole - elapsed)[:, None]
+        lasting = (corrections * tl.exp(whole - elapsed)[:, None]).to(DTYPE)
         state = tl.dot(k.T, lasting, state * tl.exp(whole), input_precision=PRECISION)
     tl.store(place, state)
 
@@ -170,14 +170,16 @@ def delta_chunk(
     out: Tensor,
 ) -> None:
     heads, key_dim, value_dim = recurrent.shape
-    key_heads, values = (qkv.shape[1] - heads * value_dim) // (2 * key_dim), min(_VALUES, value_dim)
-    # None is the best that the GPU's matrix units have, which is finer than either half type.
-    precision = "ieee" if out.element_size() == 4 else None
+    key_heads = (qkv.shape[1] - heads * value_dim) // (2 * key_dim)
+    # A block has 2**levels tokens, and a program carries `values` columns of a head's state. Without TF32 units the
+    # fp32 products are unrolled, so they are kept small.
+    tf32 = out.element_size() == 2 and describe(out.device).sm >= 80
+    levels, values, precision = (5, min(32, value_dim), "tf32") if tf32 else (4, 16, "ieee")
     _delta_chunk(
         (value_dim // values, heads, 1),
         (qkv, rates, decay_log, decay_bias, recurrent, out),
         (len(qkv),),
-        (key_heads, heads, key_dim, value_dim, key_dim**-0.5, values, _LEVELS, precision),
+        (key_heads, heads, key_dim, value_dim, key_dim**-0.5, values, levels, precision),
         num_warps=4,
         num_stages=1,
     )
