@@ -13,8 +13,10 @@ from torch.nn import functional
 from fovea_vlm.engine.decoder.graph import captured
 from fovea_vlm.kernels.dispatch import triton_namesake
 from fovea_vlm.kernels.formats import torch_matmuls
-from fovea_vlm.kernels.formats.matrix import GROUP, Matrix
+from fovea_vlm.kernels.formats.layouts import GROUP
+from fovea_vlm.kernels.formats.matrix import Matrix
 from fovea_vlm.kernels.formats.packing import pack
+from fovea_vlm.kernels.formats.planes import from_planes
 from fovea_vlm.kernels.reference.linear import linear
 
 Layer = Callable[[Tensor], Tensor]
@@ -49,8 +51,8 @@ def _int4(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """A code from 0 to 15 for each weight, and a step and a centre for each group."""
     matrix = pack(weight, 4, weight.device)
     assert matrix.scales is not None
-    pairs = matrix.values.view(len(weight), -1, GROUP // 2)
-    return torch.cat((pairs & 15, pairs >> 4), dim=-1).flatten(1), matrix.scales[..., 0], matrix.scales[..., 1]
+    codes = from_planes(matrix.values, matrix.columns, matrix.layout).to(torch.uint8)
+    return codes, matrix.scales[..., 0], matrix.scales[..., 1]
 
 
 def torch_packed_int8(weight: Tensor) -> Layer:

@@ -11,6 +11,7 @@ from typing import Any, ParamSpec
 import torch
 
 from .formats.matrix import Matrix
+from .formats.workspace import Workspace
 from .profiles.gpu import triton_problem
 from .self_check import self_check
 
@@ -52,6 +53,7 @@ class Kernels:
         self.missing = triton_problem(device)
         self.problems: list[str] = []
         self.used: dict[str, str] = {}  # operation -> "triton" or "torch"
+        self.workspace = Workspace()  # of the quantised matmuls; released when the model leaves the device
         self._chosen: dict[Hashable, Operation] = {}
 
     def __call__(self, reference: Callable[Arguments, None], *args: Arguments.args, **_: Arguments.kwargs) -> None:

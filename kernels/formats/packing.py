@@ -1,46 +1,60 @@
-"""Rounds dense weights to int8 or int4. It needs no calibration data."""
+"""Rounds dense weights to int8, int4 or fp8. It needs no calibration data."""
+
+from collections.abc import Callable
+from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .matrix import GROUP, Matrix
+from .layouts import GROUP, LAYOUTS, RUN, Format
+from .matrix import Matrix
+from .planes import plane_bytes, to_planes
 
-# Weights rounded at a time: on a GPU this bounds the workspace, and on the CPU it stays in the cache.
+Bits = int | Literal["fp8"]  # 8 and 4 mean integers
+LARGEST_FP8 = 448.0
+
+# Weights packed at a time: on a GPU this bounds the workspace, and on the CPU it stays in the cache.
 _SLAB = {"cpu": 1 << 18}
 _GPU_SLAB = 1 << 23
 _REFITS = 4
 
 
-def packed_bytes(shape: torch.Size, bits: int) -> int:
+def packed_bytes(shape: torch.Size, bits: Bits) -> int:
     rows, columns = shape[:-1].numel(), shape[-1]
-    return rows * (columns + 4 if bits == 8 else -(-columns // GROUP) * (GROUP // 2 + 4))
+    return rows * (plane_bytes(columns, 4) + -(-columns // GROUP) * 4 if bits == 4 else columns + 4)
 
 
-def pack(weight: Tensor, bits: int, device: torch.device) -> Matrix:
+def pack(weight: Tensor, bits: Bits, device: torch.device) -> Matrix:
     """Quantise a matrix or a stack onto `device`, which never holds more than a slab of the dense weight."""
-    *shape, columns = weight.shape
-    rows = weight.reshape(-1, columns)
-    if bits == 8:
-        values = torch.empty(len(rows), columns, dtype=torch.int8, device=device)
-        scales = torch.empty(len(rows), dtype=torch.float32, device=device)
-    else:
-        groups = -(-columns // GROUP)
-        values = torch.empty(len(rows), groups * GROUP // 2, dtype=torch.uint8, device=device)
-        scales = torch.empty(len(rows), groups, 2, dtype=torch.bfloat16, device=device)
-    rounded = _to_int8 if bits == 8 else _to_int4
+    format, rounded = {8: ("int8", to_int8), 4: ("int4", _to_int4), "fp8": ("fp8", to_fp8)}[bits]
+    return by_slabs(lambda rows: rounded(rows.float()), format, weight.shape[-1], device, weight)
+
+
+def by_slabs(
+    convert: Callable[..., tuple[Tensor, Tensor]], format: Format, columns: int, device: torch.device, *sources: Tensor
+) -> Matrix:
+    """A matrix whose values and scales `convert` makes, on `device`, from a few rows of each source at a time."""
+    shape = sources[0].shape[:-1]
+    flat = [source.reshape(shape.numel(), -1) for source in sources]
     step = max(_SLAB.get(device.type, _GPU_SLAB) // columns, 1)
-    for start in range(0, len(rows), step):
+    whole: list[Tensor] = []
+    for start in range(0, shape.numel(), step):
         slab = slice(start, start + step)
-        values[slab], scales[slab] = rounded(rows[slab].to(device).float())
-    return Matrix(
-        values.unflatten(0, shape), columns, scales.unflatten(0, shape), format="int8" if bits == 8 else "int4"
-    )
+        parts = convert(*(source[slab].to(device) for source in flat))
+        whole = whole or [part.new_empty(shape.numel(), *part.shape[1:]) for part in parts]
+        whole[0][slab], whole[1][slab] = parts
+    return Matrix(whole[0].unflatten(0, shape), columns, whole[1].unflatten(0, shape), format=format)
 
 
-def _to_int8(rows: Tensor) -> tuple[Tensor, Tensor]:
-    scales = rows.abs().amax(dim=1) / 127
-    return _divide(rows, scales[:, None]).round_(), scales
+def to_int8(rows: Tensor) -> tuple[Tensor, Tensor]:
+    scales = rows.abs().amax(dim=-1) / 127
+    return _divide(rows, scales[..., None]).round_().to(torch.int8), scales
+
+
+def to_fp8(rows: Tensor) -> tuple[Tensor, Tensor]:
+    scales = rows.abs().amax(dim=-1) / LARGEST_FP8
+    return _divide(rows, scales[..., None]).to(torch.float8_e4m3fn).view(torch.uint8), scales
 
 
 def _to_int4(rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -60,7 +74,7 @@ def _to_int4(rows: Tensor) -> tuple[Tensor, Tensor]:
         centre = mean - step * mean_code
     scales = torch.cat((step, centre), dim=-1).bfloat16()
     codes = _nearest(groups, *scales.float().split(1, dim=-1)).add_(8).to(torch.uint8)
-    return (codes[..., : GROUP // 2] | codes[..., GROUP // 2 :] << 4).flatten(1), scales
+    return to_planes(codes.flatten(1)[:, : -(-rows.shape[1] // RUN) * RUN], LAYOUTS["int4"]), scales
 
 
 def _nearest(groups: Tensor, step: Tensor, centre: Tensor) -> Tensor:

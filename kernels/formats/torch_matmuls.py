@@ -10,8 +10,10 @@ from torch.nn import functional
 from ..profiles.gpu import describe
 from ..samples import makers
 from ..self_check import self_check
-from .matrix import GROUP, TILE_ROWS, Matrix
-from .packing import pack
+from .layouts import GROUP, TILE_ROWS
+from .matrix import Matrix
+from .packing import by_slabs, pack
+from .planes import from_planes
 
 # Their time or their workspace grows with the tokens, so beyond this the weights are unpacked instead.
 _MOST_TOKENS = {8: 32, 4: 64}
@@ -21,12 +23,17 @@ _HALVES = 0x808080  # adding 128 to each lower digit and taking it off again, wi
 
 
 def tile(matrix: Matrix) -> Matrix:
-    """The same int4 weights in the order of torch's kernel."""
+    """The same int4 weights for torch's kernel: byte j holds columns j and j + 32, and eight rows take turns."""
     assert matrix.scales is not None
-    values = matrix.values.view(-1, TILE_ROWS, matrix.scales.shape[1], GROUP // 2).transpose(1, 2)
-    return replace(
-        matrix, values=values.reshape(matrix.rows, -1), scales=group_major(matrix.scales), format="int4_tiled"
-    )
+
+    def halves(values: Tensor) -> tuple[Tensor, Tensor]:
+        codes = from_planes(values, matrix.columns, matrix.layout).to(torch.uint8)
+        low, high = functional.pad(codes, (0, -codes.shape[1] % GROUP)).unflatten(1, (-1, 2, GROUP // 2)).unbind(2)
+        return low | high << 4, values[:, :0]
+
+    pairs = by_slabs(halves, "int4_tiled", matrix.columns, matrix.values.device, matrix.values).values
+    values = pairs.unflatten(0, (-1, TILE_ROWS)).transpose(1, 2).reshape(matrix.rows, -1)
+    return replace(matrix, values=values, scales=group_major(matrix.scales), format="int4_tiled")
 
 
 def group_major(scales: Tensor) -> Tensor:
@@ -34,7 +41,7 @@ def group_major(scales: Tensor) -> Tensor:
 
 
 def takes(x: Tensor, matrix: Matrix) -> bool:
-    if matrix.bits == 8:
+    if matrix.format == "int8":
         aligned = matrix.rows % 16 == 0 and matrix.columns % 16 == 0
         return aligned and len(x) <= _MOST_TOKENS[8] and works(x.device, 8)
     return matrix.format == "int4_tiled" and len(x) <= _MOST_TOKENS[4]

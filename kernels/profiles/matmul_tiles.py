@@ -1,43 +1,85 @@
-"""Tile sizes of the matmul kernels, by rule from a matrix's shape. The number of tokens plays no part.
+"""Tile sizes of the matmul kernels, by rule from a matrix's shape.
 
-The rules come from sweeps on Hopper. Few warps with long rows did best, as they spend least on adding across threads.
+The rules come from sweeps on Hopper. For one token, few warps with long rows did best, as they spend least on adding
+across threads.
 """
 
 from typing import NamedTuple
 
+from ..formats.layouts import RUN, Format
 from ..formats.matrix import Matrix
 from .gpu import Gpu
 
 
 class GemvTile(NamedTuple):
     rows: int
-    block: int  # stored values of each row that a program reads at a time
+    threads: int  # side by side in a row. Each reads 8 plain values at a time, or a run of codes
+    ahead: int  # such reads of a plain format that start before the input is there
 
 
 class GemmTile(NamedTuple):
     tokens: int
     rows: int
-    block: int
+    block: int  # columns at a time
     stages: int
+    warps: int = 4
 
 
 def lanes(gpu: Gpu) -> int:
     return 64 if gpu.arch.startswith("gfx9") else 32
 
 
-def gemv_tile(matrix: Matrix) -> GemvTile:
-    width = matrix.values.shape[-1]
+def has_e4m3(gpu: Gpu) -> bool:
+    return gpu.fp8 and not gpu.arch.startswith("gfx94")  # MI300's fp8 has another exponent bias
+
+
+def has_units_for(format: Format, gpu: Gpu) -> bool:
+    """Whether many tokens are better rounded to the weights' own 8-bit type."""
+    return format.startswith("fp8") and has_e4m3(gpu)
+
+
+def gemv_tile(matrix: Matrix, gpu: Gpu) -> GemvTile:
+    rows, threads = _coded_gemv(-(-matrix.columns // RUN)) if matrix.layout.low else _plain_gemv(matrix)
+    return GemvTile(rows, max(threads, lanes(gpu)), 1)
+
+
+def _plain_gemv(matrix: Matrix) -> tuple[int, int]:
+    width = matrix.columns
     if width < 1024:
-        return GemvTile(4, 256)
+        return 4, 32
     if matrix.bits is None:
-        return GemvTile(4, 2048 if width >= 4096 and width % 2048 == 0 else 1024)
-    if matrix.bits == 8:
-        return GemvTile(4, 1024) if width > 6144 else GemvTile(2, 512)
-    if width > 3072:
-        return GemvTile(4, 1024)
-    return GemvTile(8, 512) if width % 512 == 0 else GemvTile(4, 256)
+        return 4, 256 if width >= 4096 and width % 2048 == 0 else 128
+    return (4, 128) if width > 6144 else (2, 64)
 
 
-def gemm_tile(matrix: Matrix, activation_bytes: int, gpu: Gpu) -> GemmTile:
-    block = (256 if matrix.bits == 8 else 128) // activation_bytes
-    return GemmTile(32, 64, block, 4 if gpu.sm >= 80 else 2)  # the others have 64 KiB of shared memory
+def _coded_gemv(runs: int) -> tuple[int, int]:
+    if runs > 192:
+        return 4, 128
+    return (8, 64) if runs % 64 == 0 else (4, 32)
+
+
+def gemm_tiles(matrix: Matrix, activation_bytes: int, gpu: Gpu) -> tuple[GemmTile, GemmTile]:
+    """For a few tokens, and for more."""
+    block = 128 if matrix.bits else 128 // activation_bytes
+    # The others have 64 KiB of shared memory.
+    stages = (4 if gpu.sm >= 80 else 2) if activation_bytes == 2 else 1 if matrix.bits else 2
+    return GemmTile(16, 64, block, stages), GemmTile(64, 64, block, min(stages, 3))
+
+
+def partial_sums(gpu: Gpu) -> int:
+    """The most float32 that the splits of one product hand over."""
+    return 8192 * gpu.processors
+
+
+def gemm_splits(matrix: Matrix, tile: GemmTile, token_blocks: int, gpu: Gpu) -> int:
+    """Among how many programs the columns are shared, so that every processor has several."""
+    tiles, blocks = token_blocks * -(-matrix.rows // tile.rows), -(-matrix.columns // tile.block)
+    programs = min(6 * gpu.processors, partial_sums(gpu) // (tile.tokens * tile.rows))
+    share = max(-(-blocks // max(programs // tiles, 1)), 4)
+    return -(-blocks // share)
+
+
+def rounded_tile(matrix: Matrix, gpu: Gpu) -> GemmTile:
+    if gpu.sm in (90, 100, 103):
+        return GemmTile(128, 256, 128, 3, 8) if matrix.format == "fp8" else GemmTile(128, 128, 128, 4, 8)
+    return GemmTile(128, 128, 128, 3 if gpu.sm else 2, 8)

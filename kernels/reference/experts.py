@@ -1,4 +1,6 @@
-"""A mixture of experts for a few tokens, with no host sync."""
+"""A mixture of experts. On a GPU, up to `MOST_CAPTURED_TOKENS` run with no host sync."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -6,6 +8,9 @@ from torch import Tensor
 from ..formats.matrix import Matrix
 from .activation import Activation, gated
 from .linear import slab_weights
+
+MOST_CAPTURED_TOKENS = 64
+LARGEST_BLOCK = 128  # of the pairs that a kernel multiplies by one expert at a time
 
 
 def route(logits: Tensor, expert_scale: Tensor | None, chosen: Tensor, weights: Tensor) -> None:
@@ -17,9 +22,15 @@ def route(logits: Tensor, expert_scale: Tensor | None, chosen: Tensor, weights: 
     weights.copy_(shares if expert_scale is None else shares * expert_scale[order[:, :top_k]])
 
 
+def sorted_room(pairs: int, count: int) -> int:
+    """Places for pairs of token and expert once each expert's are padded to whole blocks."""
+    return (pairs // LARGEST_BLOCK + count + 1) * LARGEST_BLOCK
+
+
 def scratch_for(rows: int, top_k: int, gate_up: Matrix, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Room for each chosen expert's gate, up, activation and output."""
-    return torch.zeros(rows * top_k * (gate_up.rows * 3 // 2 + gate_up.columns), dtype=dtype, device=device)
+    """Room for the sorted pairs, and for each pair's gate, up, activation and output."""
+    places = sorted_room(rows * top_k, len(gate_up.values)) * 4 // dtype.itemsize
+    return torch.zeros(places + rows * top_k * (gate_up.rows * 3 // 2 + gate_up.columns), dtype=dtype, device=device)
 
 
 def experts(
@@ -32,18 +43,45 @@ def experts(
     scratch: Tensor,
     out: Tensor,
 ) -> None:
-    inputs = x.repeat_interleave(chosen.shape[1], dim=0)  # one row for each pair of token and expert
-    gate, up = _each_times_its_expert(inputs, gate_up, chosen.flatten()).chunk(2, dim=1)
-    hidden = x.new_empty(gate.shape)
-    gated(gate, up, activation, hidden)
-    outputs = _each_times_its_expert(hidden, down, chosen.flatten())
+    def run(inputs: Tensor, some: Tensor) -> Tensor:
+        gate, up = (inputs @ _dense(gate_up, some, x.dtype).mT).flatten(0, 1).chunk(2, dim=1)
+        hidden = x.new_empty(gate.shape)
+        gated(gate, up, activation, hidden)
+        return hidden.unflatten(0, inputs.shape[:2]) @ _dense(down, some, x.dtype).mT
+
+    size = gate_up.rows * gate_up.columns
+    if x.device.type == "cpu" or len(x) > MOST_CAPTURED_TOKENS:
+        outputs = by_expert(x, chosen, size, run)
+    else:
+        step = max(slab_weights(x.device) // size, 1)
+        inputs = x.repeat_interleave(chosen.shape[1], dim=0)[:, None]  # one for each pair of token and expert
+        outputs = torch.cat([run(*few) for few in zip(inputs.split(step), chosen.flatten().split(step), strict=True)])
     out.copy_((outputs.view(*chosen.shape, -1) * weights[..., None]).sum(dim=1))
 
 
-def _each_times_its_expert(x: Tensor, stack: Matrix, chosen: Tensor) -> Tensor:
-    out = x.new_empty(len(x), 1, stack.rows)
-    step = max(slab_weights(x.device) // (stack.rows * stack.columns), 1)
-    for start in range(0, len(x), step):
-        pairs = slice(start, start + step)
-        torch.bmm(x[pairs, None], stack[chosen[pairs]].dense(x.dtype).mT, out=out[pairs])
-    return out[:, 0]
+def _dense(stack: Matrix, some: Tensor, dtype: torch.dtype) -> Tensor:
+    if some.device.type == "cpu" and len(some) == 1:  # a slice copies nothing
+        return stack[int(some) : int(some) + 1].dense(dtype)
+    return stack[some].dense(dtype)
+
+
+def by_expert(x: Tensor, chosen: Tensor, expert_weights: int, run: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """Each token's outputs (tokens, top_k, width), reading every expert once. It syncs with the host.
+
+    `run` is given inputs (experts, tokens, width) and those experts' indices.
+    """
+    ranked, pairs = chosen.flatten().sort(stable=True)
+    used, counts = ranked.unique_consecutive(return_counts=True)
+    starts = counts.cumsum(0) - counts
+    # Experts run a few at a time, padded to the busiest of the few, so those of like load go together.
+    counts, busiest = counts.sort(descending=True, stable=True)
+    used, starts, loads = used[busiest], starts[busiest], counts.tolist()
+    spare = len(pairs)  # the row that padding writes to
+    outputs = x.new_empty(spare + 1, x.shape[1])
+    step = max(2 * slab_weights(x.device) // expert_weights, 1)
+    for first in range(0, len(loads), step):
+        few = slice(first, first + step)
+        places = torch.arange(loads[first], device=pairs.device)
+        served = pairs[(starts[few, None] + places).clamp_max(spare - 1)]
+        outputs[served.where(places < counts[few, None], spare)] = run(x[served // chosen.shape[1]], used[few])
+    return outputs[:spare].view(*chosen.shape, -1)

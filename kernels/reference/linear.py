@@ -1,12 +1,20 @@
-"""x times a matrix's transpose, for x (tokens, columns) and out (tokens, rows), both contiguous."""
+"""x times a matrix's transpose, for a contiguous x (tokens, columns), into out (tokens, rows)."""
+
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from ..formats import torch_matmuls
-from ..formats.matrix import Format, Matrix
+from ..formats.layouts import Format
+from ..formats.matrix import Matrix
+from ..formats.packing import to_fp8, to_int8
 from .activation import Activation, gated
+
+FEW_TOKENS = 128  # up to here reading the weights takes the time, and inputs are never rounded
+# The columns of a token that share a scale when it is rounded; 0 for all of them.
+INPUT_GROUPS: dict[Format, int] = {"fp8": 0, "fp8_block": 128, "int8": 128}
 
 
 def slab_weights(device: torch.device) -> int:
@@ -14,8 +22,17 @@ def slab_weights(device: torch.device) -> int:
     return 1 << 20 if device.type == "cpu" else 1 << 25
 
 
+def rounds(x: Tensor, matrix: Matrix) -> bool:
+    return matrix.rounds_inputs and len(x) > FEW_TOKENS
+
+
 def linear(x: Tensor, matrix: Matrix, out: Tensor) -> None:
-    if matrix.bits is None:
+    if matrix.below is not None:
+        for rows, part in matrix.parts():
+            linear(x, part, out[:, rows])
+    elif matrix.order is not None:
+        linear(x.index_select(1, matrix.order), replace(matrix, order=None), out)
+    elif matrix.bits is None:
         if matrix.bias is None:
             torch.mm(x, matrix.values.T, out=out)
         else:
@@ -24,8 +41,18 @@ def linear(x: Tensor, matrix: Matrix, out: Tensor) -> None:
         result = torch_matmuls.product(x, matrix)
         out.copy_(result if matrix.bias is None else result + matrix.bias)
     else:
+        inputs = rounded_inputs(x, matrix.format) if rounds(x, matrix) else x
         for rows, slab in matrix.slabs(slab_weights(x.device)):
-            out[:, rows] = functional.linear(x, slab.dense(x.dtype), slab.bias)
+            out[:, rows] = functional.linear(inputs, slab.dense(x.dtype), slab.bias)
+
+
+def rounded_inputs(x: Tensor, format: Format) -> Tensor:
+    """x as the 8-bit units see it, with a scale for each token, or for each group of its columns."""
+    group = INPUT_GROUPS[format] or x.shape[1]
+    groups = functional.pad(x.float(), (0, -x.shape[1] % group)).view(-1, group)
+    values, scales = (to_int8 if format == "int8" else to_fp8)(groups)
+    rounded = Matrix(values, group, scales, format="int8" if format == "int8" else "fp8").dense(x.dtype)
+    return rounded.view(len(x), -1)[:, : x.shape[1]]
 
 
 def gated_linear(x: Tensor, matrix: Matrix, activation: Activation, scratch: Tensor, out: Tensor) -> None:

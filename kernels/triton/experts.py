@@ -1,16 +1,21 @@
 """A mixture of experts that reads only the chosen ones. No atomics, so results repeat exactly."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..formats.matrix import Matrix
+from ..profiles.gpu import describe
+from ..profiles.matmul_tiles import gemm_tiles
 from ..reference.activation import Activation
+from ..reference.experts import sorted_room
 from .activation import gated
-from .gemm import gemm
-from .gemv import gemv
+from .gemm import grouped_gemm
+from .gemv import await_inputs, early_launch, gemv
 
 _MIX_BLOCK = 256
+_SORT_BLOCK = 2048
 
 
 @triton.jit
@@ -22,7 +27,9 @@ def _route(
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    await_inputs(EARLY)
     token = tl.program_id(0)
     expert = tl.arange(0, BLOCK)
     left = expert < EXPERTS
@@ -45,14 +52,45 @@ def _route(
 
 def route(logits: Tensor, expert_scale: Tensor | None, chosen: Tensor, weights: Tensor) -> None:
     tokens, count = logits.shape
-    block = triton.next_power_of_2(count)
-    _route[(tokens,)](logits, expert_scale, chosen, weights, count, chosen.shape[1], block, num_warps=1)
+    block, early = triton.next_power_of_2(count), early_launch(describe(logits.device))
+    _route[(tokens,)](logits, expert_scale, chosen, weights, count, chosen.shape[1], block, num_warps=1, **early)
+
+
+@triton.jit(do_not_specialize=["pairs", "block"])
+def _sort(
+    chosen: tl.tensor, ranked: tl.tensor, pairs: tl.tensor, block: tl.tensor, BLOCK: tl.constexpr, EARLY: tl.constexpr
+) -> None:
+    """Each program lists one expert's pairs in order, and pads them with -1 up to where the next expert's begin.
+
+    An expert begins at block `earlier // block + expert`, which leaves room for every earlier expert's last block.
+    """
+    await_inputs(EARLY)
+    expert, index = tl.program_id(0), tl.arange(0, BLOCK)
+    lower = tl.zeros((BLOCK,), tl.int32)
+    for start in range(0, pairs, BLOCK):
+        lower += (tl.load(chosen + start + index, mask=start + index < pairs, other=expert) < expert).to(tl.int32)
+    earlier = tl.sum(lower)
+    begin = (earlier // block + expert) * block
+    place = begin
+    for start in range(0, pairs, BLOCK):
+        mine = (tl.load(chosen + start + index, mask=start + index < pairs, other=-1) == expert).to(tl.int32)
+        tl.store(ranked + place + tl.cumsum(mine, 0) - 1, start + index, mask=mine > 0)
+        place += tl.sum(mine)
+    end = ((earlier + place - begin) // block + expert + 1) * block
+    tl.store(ranked + place + index, -1, mask=place + index < end)
 
 
 @triton.jit
 def _mix(
-    outputs: tl.tensor, weights: tl.tensor, out: tl.tensor, width: tl.tensor, TOP_K: tl.constexpr, BLOCK: tl.constexpr
+    outputs: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    width: tl.tensor,
+    TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    await_inputs(EARLY)
     token = tl.program_id(0)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
@@ -73,15 +111,21 @@ def experts(
     scratch: Tensor,
     out: Tensor,
 ) -> None:
-    pairs, widths = chosen.numel(), (down.rows, down.columns, gate_up.rows)
-    parts = scratch.flatten()[: pairs * sum(widths)].split([pairs * width for width in widths])
+    gpu, pairs, count = describe(x.device), chosen.numel(), len(gate_up.values)
+    places, widths = sorted_room(pairs, count) * 4 // x.element_size(), (down.rows, down.columns, gate_up.rows)
+    ranked, *parts = scratch[: places + pairs * sum(widths)].split([places, *(pairs * width for width in widths)])
     outputs, hidden, wide = (part.view(pairs, -1) for part in parts)
-    if pairs <= len(gate_up.values) // 2 or len(x) == 1:  # few tokens share an expert
+    if pairs <= count // 2 or len(x) == 1:  # few tokens share an expert
         gemv(x, gate_up, activation, chosen, hidden)
         gemv(hidden, down, None, chosen, outputs)
     else:
-        gemm(x, gate_up, chosen, wide)
+        few, many = (tile.tokens for tile in gemm_tiles(gate_up, x.element_size(), gpu))
+        block = few if pairs <= few * count else many
+        ranked = ranked.view(torch.int32)[: (pairs // block + count) * block]
+        _sort[(count,)](chosen, ranked, pairs, block, _SORT_BLOCK, **early_launch(gpu))
+        grouped_gemm(x, gate_up, chosen, ranked, block, wide)
         gate, up = wide.chunk(2, dim=1)
         gated(gate, up, activation, hidden)
-        gemm(hidden, down, chosen, outputs)
-    _mix[(len(x), -(-down.rows // _MIX_BLOCK))](outputs, weights, out, down.rows, chosen.shape[1], _MIX_BLOCK)
+        grouped_gemm(hidden, down, chosen, ranked, block, outputs)
+    grid = len(x), -(-down.rows // _MIX_BLOCK)
+    _mix[grid](outputs, weights, out, down.rows, chosen.shape[1], _MIX_BLOCK, **early_launch(gpu))

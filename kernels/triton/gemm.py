@@ -1,117 +1,132 @@
-"""Several tokens times a quantised matrix, or times their chosen experts, unpacking on the way to the tensor cores."""
+"""Several tokens times a matrix, or times their chosen experts, unpacking on the way to the tensor cores."""
 
+from collections.abc import Hashable
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..formats.matrix import Matrix
 from ..profiles.gpu import describe
-from ..profiles.matmul_tiles import gemm_tile
-from .gemv import low_column, small_float, step_and_zero
+from ..profiles.matmul_tiles import GemmTile, gemm_splits, gemm_tiles, partial_sums
+from .gemv import await_inputs, early_launch, stored_values
+from .tiles import weight_tile
+
+_compiled: set[Hashable] = set()
 
 
 @triton.jit
-def _multiply(
-    weights: tl.tensor, x: tl.tensor, column: tl.tensor, live: tl.tensor, total: tl.tensor, COLUMNS: tl.constexpr
-) -> tl.tensor:
-    inputs = tl.load(x[None, :] + column[:, None], mask=live[None, :] & (column[:, None] < COLUMNS), other=0.0)
-    return tl.dot(weights.to(inputs.dtype), inputs, total, input_precision="ieee")
+def _sum_of_splits(total: tl.tensor, live: tl.tensor, partials: tl.tensor, arrivals: tl.tensor) -> tl.tensor:
+    """The last split to arrive adds them all, in their own order, so the result repeats. The others keep no token."""
+    ROWS: tl.constexpr = total.shape[0]
+    TOKENS: tl.constexpr = total.shape[1]
+    tile, splits = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0), tl.num_programs(2)
+    places = partials + tile * splits * total.numel + tl.arange(0, TOKENS)[None, :] * ROWS + tl.arange(0, ROWS)[:, None]
+    tl.store(places + tl.program_id(2) * total.numel, total, mask=live[None, :])
+    tl.debug_barrier()
+    last = tl.atomic_add(arrivals + tile, 1, sem="acq_rel") == splits - 1
+    if last:
+        tl.store(arrivals + tile, 0)
+        total = tl.zeros_like(total)
+        for first in range(0, splits, 4):
+            for next in tl.static_range(4):  # unrolled, so that the loads overlap
+                wanted = live[None, :] & (first + next < splits)
+                total += tl.load(places + (first + next) * total.numel, mask=wanted, other=0.0, cache_modifier=".cg")
+    return total, live & last
 
 
-@triton.jit
-def _each_byte(of_group: tl.tensor) -> tl.tensor:
-    ROWS: tl.constexpr = of_group.shape[0]
-    GROUPS: tl.constexpr = of_group.shape[1]
-    return tl.reshape(tl.broadcast_to(of_group[:, :, None], (ROWS, GROUPS, 32)), (ROWS, GROUPS * 32))
-
-
-@triton.jit
-def _product(
-    x: tl.tensor,
-    live: tl.tensor,
-    values: tl.tensor,
-    scales: tl.tensor,
-    row: tl.tensor,
-    FORMAT: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tl.tensor:
-    """(rows, tokens), where `x` points at each token's first column."""
-    total = tl.zeros((row.shape[0], x.shape[0]), tl.float32)
-    if FORMAT == "int4":
-        GROUPS: tl.constexpr = (COLUMNS + 63) // 64
-        row_scales = scales.to(tl.pointer_type(tl.int32)) + row[:, None] * GROUPS
-        for first in range(0, GROUPS, BLOCK // 32):
-            byte = first * 32 + tl.arange(0, BLOCK)
-            group = first + tl.arange(0, BLOCK // 32)[None, :]
-            both = tl.load(values + row[:, None] * (GROUPS * 32) + byte, mask=byte[None, :] < GROUPS * 32, other=0)
-            step, zero = step_and_zero(tl.load(row_scales + group, mask=group < GROUPS, other=0))
-            # Under this exponent a code reads as 16 + code.
-            step, zero = _each_byte(step), _each_byte(zero - 16 * step)
-            low = (both.to(tl.int32) << 19 & 0x780000 | 0x41800000).to(tl.float32, bitcast=True)
-            high = (both.to(tl.int32) << 15 & 0x780000 | 0x41800000).to(tl.float32, bitcast=True)
-            column = low_column(byte)
-            total = _multiply(low * step + zero, x, column, live, total, COLUMNS)
-            total = _multiply(high * step + zero, x, column + 32, live, total, COLUMNS)
-    else:
-        for start in range(0, COLUMNS, BLOCK):
-            column = start + tl.arange(0, BLOCK)
-            weights = tl.load(values + row[:, None] * COLUMNS + column, mask=column[None, :] < COLUMNS, other=0)
-            if FORMAT == "int8":
-                weights = small_float(weights)
-            total = _multiply(weights, x, column, live, total, COLUMNS)
-        if FORMAT == "int8":
-            total *= tl.load(scales + row)[:, None]
-    return total
-
-
-@triton.jit(do_not_specialize=["tokens", "rows", "pairs_per_x"])
+@triton.jit(
+    do_not_specialize=["tokens", "rows", "out_stride", "pairs_per_x"],
+    do_not_specialize_on_alignment=["scales", "bias", "chosen", "out"],
+)
 def _gemm(
     x: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
     chosen: tl.tensor,
+    ranked: tl.tensor,
+    partials: tl.tensor,
+    arrivals: tl.tensor,
     out: tl.tensor,
     tokens: tl.tensor,
     rows: tl.tensor,
+    columns: tl.tensor,
+    out_stride: tl.tensor,
     pairs_per_x: tl.tensor,
-    FORMAT: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    TOP_K: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    PAIRED: tl.constexpr,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
-    output = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    await_inputs(EARLY)
+    output = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     row = tl.minimum(output, rows - 1).to(tl.int64)
-    token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
-    live = token < tokens
-    source, target = token, token
+    target = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
+    source, live = target, target < tokens
     if chosen is not None:
-        # This program serves one expert, and finds the tokens that chose it.
-        expert = tl.program_id(2)
-        target = tl.full((TOKENS,), -1, tl.int32)
-        for slot in tl.static_range(TOP_K):
-            pair = token * TOP_K + slot
-            target = tl.where(tl.load(chosen + pair, mask=live, other=-1) == expert, pair, target)
-        if tl.max(target) < 0:
+        # The pairs of this block all chose one expert.
+        leader = tl.load(ranked + tl.program_id(1) * TOKENS)
+        if leader < 0:
             return
-        live = target >= 0
-        source = target // pairs_per_x
-        row += expert * rows
-    total = _product(x + source.to(tl.int64) * COLUMNS, live, values, scales, row, FORMAT, COLUMNS, BLOCK)
+        target = tl.load(ranked + target)
+        source, live = target // pairs_per_x, target >= 0
+        row += tl.load(chosen + leader) * rows
+    inputs = x + source.to(tl.int64)[None, :] * columns
+    share = tl.cdiv(tl.cdiv(columns, BLOCK), tl.num_programs(2))
+    total = tl.zeros((ROWS, TOKENS), tl.float32)
+    for block in range(tl.program_id(2) * share, tl.minimum((tl.program_id(2) + 1) * share, tl.cdiv(columns, BLOCK))):
+        column = block * BLOCK + tl.arange(0, BLOCK)[:, None]
+        some = tl.load(inputs + column, mask=live[None, :] & (column < columns), other=0.0)
+        weights = weight_tile(values, scales, row, block * BLOCK, columns, LAYOUT, BLOCK, some.dtype, PAIRED)
+        total = tl.dot(weights, some, total, input_precision="ieee")
+    if chosen is None:  # noqa: SIM102
+        if tl.num_programs(2) > 1:
+            total, live = _sum_of_splits(total, live, partials, arrivals)
+    if LAYOUT.scales == "row":
+        total *= tl.load(scales + row)[:, None]
     if bias is not None:
         total += tl.load(bias + row).to(tl.float32)[:, None]
-    places = out + target[None, :].to(tl.int64) * rows + output[:, None]
+    places = out + target[None, :].to(tl.int64) * out_stride + output[:, None]
     tl.store(places, total.to(out.dtype.element_ty), mask=live[None, :] & (output[:, None] < rows))
 
 
-def gemm(x: Tensor, matrix: Matrix, chosen: Tensor | None, out: Tensor) -> None:
-    """`out` has a row for each token, or for each entry of `chosen`; runs of those share a row of `x`."""
-    tokens, top_k = (len(x), 1) if chosen is None else chosen.shape
-    tile = gemm_tile(matrix, x.element_size(), describe(x.device))
-    grid = (-(-tokens // tile.tokens), -(-matrix.rows // tile.rows), 1 if chosen is None else len(matrix.values))
-    pointers = x, matrix.values, matrix.scales, matrix.bias, chosen, out
-    constants = matrix.format, matrix.columns, top_k, tile.tokens, tile.rows, tile.block
-    _gemm[grid](*pointers, tokens, matrix.rows, len(out) // len(x), *constants, num_stages=tile.stages)
+def gemm(x: Tensor, matrix: Matrix, out: Tensor) -> None:
+    gpu = describe(x.device)
+    few, many = gemm_tiles(matrix, x.element_size(), gpu)
+    tile = few if len(x) <= few.tokens else many
+    blocks = -(-len(x) // tile.tokens)
+    partials = matrix.workspace.take("partial sums", partial_sums(gpu), torch.float32, x.device)
+    arrivals = matrix.workspace.take("arrivals", partial_sums(gpu) // 256, torch.int32, x.device)
+    _launch(x, matrix, (None, None, partials, arrivals), out, tile, blocks, gemm_splits(matrix, tile, blocks, gpu))
+
+
+def grouped_gemm(x: Tensor, stack: Matrix, chosen: Tensor, ranked: Tensor, block: int, out: Tensor) -> None:
+    """`out` has a row for each entry of `chosen`; runs of those share a row of `x`. `ranked` has them in blocks."""
+    (tile,) = (tile for tile in gemm_tiles(stack, x.element_size(), describe(x.device)) if tile.tokens == block)
+    _launch(x, stack, (chosen, ranked, None, None), out, tile, len(ranked) // block, 1)
+
+
+def _launch(
+    x: Tensor, matrix: Matrix, aids: tuple[Tensor | None, ...], out: Tensor, tile: GemmTile, blocks: int, splits: int
+) -> None:
+    gpu = describe(x.device)
+    pointers = x, stored_values(matrix, gpu), matrix.scales, matrix.bias, *aids, out
+    numbers = len(x), matrix.rows, matrix.columns, out.stride(0), len(out) // len(x)
+    paired = gpu.sm >= 80 and x.element_size() == 2
+
+    def run(tile: GemmTile, grid: tuple[int, int, int]) -> None:
+        options = {"num_warps": tile.warps, "num_stages": tile.stages, **early_launch(gpu)}
+        _gemm[grid](*pointers, *numbers, matrix.layout, paired, tile.tokens, tile.rows, tile.block, **options)
+
+    run(tile, (-(-matrix.rows // tile.rows), blocks, splits))
+    # An empty grid compiles the other tile now, so that no later number of tokens waits for it.
+    variant = gpu, x.dtype, matrix.format, matrix.bias is None, matrix.columns % 16, aids[0] is None
+    if variant not in _compiled:
+        _compiled.add(variant)
+        for other in gemm_tiles(matrix, x.element_size(), gpu):
+            if other != tile:
+                run(other, (0, 1, 1))

@@ -1,21 +1,40 @@
 """One token times a matrix, or each token times its chosen experts. Memory bandwidth is the limit."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ..formats.matrix import Matrix
-from ..profiles.gpu import describe
-from ..profiles.matmul_tiles import gemv_tile, lanes
+from ..profiles.gpu import Gpu, describe
+from ..profiles.matmul_tiles import gemv_tile, has_e4m3, lanes
 from .activation import activate
+from .tiles import code_pairs, hidden_zero, looked_up, plain_floats, step_and_zero
 
 # A small integer's bits, read as a float, are that integer times 2**-149. So codes need no conversion:
 # x is scaled up before it meets them, and the sum is scaled by the rest.
 _BEFORE = tl.constexpr(2.0**90)
 _AFTER = tl.constexpr(2.0**59)
-# Weights are read once a token, and should not push the activations out of the cache.
-_ONCE = tl.constexpr("evict_first")
-_RUN = tl.constexpr(8)  # neighbouring values that one thread reads
+_RUN = tl.constexpr(8)  # neighbouring values that one load gives a thread
+
+
+@triton.jit
+def await_inputs(EARLY: tl.constexpr) -> None:
+    """A kernel that was launched early may read nothing but weights before this, and write nothing."""
+    if EARLY:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+def early_launch(gpu: Gpu) -> dict[str, bool]:
+    """From Hopper on, a kernel can be launched while the one before it still runs, and wait inside."""
+    return {"EARLY": True, "launch_pdl": True} if gpu.sm >= 90 else {"EARLY": False}
+
+
+def stored_values(matrix: Matrix, gpu: Gpu) -> Tensor:
+    """With fp8's own type where the GPU converts it."""
+    native = matrix.format.startswith("fp8") and has_e4m3(gpu)
+    return matrix.values.view(torch.float8_e4m3fn) if native else matrix.values
 
 
 @triton.jit
@@ -26,80 +45,106 @@ def _load(
     if WHOLE:
         loaded = tl.load(pointers + index, eviction_policy=EVICT)
     else:
-        loaded = tl.load(pointers + index, mask=index < END, other=0, eviction_policy=EVICT)
+        loaded = tl.load(pointers + index, mask=index < END, other=0.0, eviction_policy=EVICT)
     return loaded
 
 
 @triton.jit
-def _sum_runs(terms: tl.tensor) -> tl.tensor:
-    """Add up each run of columns that one thread holds."""
-    return tl.sum(tl.reshape(terms, (terms.shape[0], terms.shape[1] // _RUN, _RUN)), axis=2)
-
-
-@triton.jit
-def step_and_zero(scales: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """An int4 group's step, and the weight of its code 0, from two bfloat16 read as one int32."""
-    step = (scales << 16).to(tl.float32, bitcast=True)
-    return step, (scales & -65536).to(tl.float32, bitcast=True) - 8 * step
-
-
-@triton.jit
-def low_column(byte: tl.tensor) -> tl.tensor:
-    """The column of an int4 byte's low code. That of its high code is 32 further on."""
-    return byte // 32 * 64 + byte % 32
-
-
-@triton.jit
-def small_float(integer: tl.tensor) -> tl.tensor:
-    """Two additions, which are several times quicker than the conversion instruction."""
-    return (integer.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
-
-
-@triton.jit
-def _wide_rows(
-    x: tl.tensor, values: tl.tensor, row: tl.tensor, COLUMNS: tl.constexpr, BLOCK: tl.constexpr
-) -> tl.tensor:
-    total = tl.zeros((row.shape[0], BLOCK // _RUN), tl.float32)
-    for start in tl.static_range(0, COLUMNS, BLOCK):
-        column = start + tl.max_contiguous(tl.arange(0, BLOCK), _RUN)[None, :]
-        weights = _load(values + row[:, None] * COLUMNS, column, COLUMNS, start + BLOCK <= COLUMNS, _ONCE)
-        inputs = _load(x, column, COLUMNS, start + BLOCK <= COLUMNS, None).to(tl.float32)
-        total += _sum_runs((small_float(weights) if weights.dtype == tl.int8 else weights.to(tl.float32)) * inputs)
-    return tl.sum(total, axis=1)
-
-
-@triton.jit
-def _int4_rows(
+def _plain_rows(
     x: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
     row: tl.tensor,
+    LAYOUT: tl.constexpr,
     COLUMNS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    THREADS: tl.constexpr,
+    AHEAD: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> tl.tensor:
-    GROUPS: tl.constexpr = (COLUMNS + 63) // 64
-    starts = values + row[:, None] * (GROUPS * 32)
-    total = tl.zeros((row.shape[0], BLOCK // _RUN), tl.float32)
-    for start in tl.static_range(0, GROUPS * 32, BLOCK):
-        byte = start + tl.max_contiguous(tl.arange(0, BLOCK), _RUN)[None, :]
-        group = start // 32 + tl.arange(0, BLOCK // _RUN)[None, :] // (32 // _RUN)
-        both = _load(starts, byte, GROUPS * 32, start + BLOCK <= GROUPS * 32, _ONCE).to(tl.int32)
-        # Loaded flat, each scale lands in the thread that holds its codes. Past the last group x is zero.
-        places = tl.reshape(row[:, None] * GROUPS + tl.minimum(group, GROUPS - 1), (total.numel,))
-        step, zero = step_and_zero(tl.reshape(tl.load(scales.to(tl.pointer_type(tl.int32)) + places), total.shape))
-        column = 2 * start + low_column(tl.arange(0, BLOCK))[None, :]
-        x_low = _load(x, column, COLUMNS, 2 * (start + BLOCK) <= COLUMNS, None).to(tl.float32)
-        x_high = _load(x, column + 32, COLUMNS, 2 * (start + BLOCK) <= COLUMNS, None).to(tl.float32)
-        # A byte is low + 16 * high, so the high code never has to be cut out.
-        for_both = x_high * (_BEFORE / 16)
-        coded = _sum_runs(both.to(tl.float32, bitcast=True) * for_both)
-        coded += _sum_runs((both & 15).to(tl.float32, bitcast=True) * (x_low * _BEFORE - for_both))
-        total += coded * step
-        total += _sum_runs(x_low + x_high) * (1 / _AFTER) * zero
+    ROWS: tl.constexpr = row.shape[0]
+    BLOCK: tl.constexpr = THREADS * _RUN
+    starts, place = values + row[:, None] * COLUMNS, tl.max_contiguous(tl.arange(0, BLOCK), _RUN)[None, :]
+    ahead = ()
+    for start in tl.static_range(0, AHEAD * BLOCK, BLOCK):
+        weights = _load(starts, start + place, COLUMNS, start + BLOCK <= COLUMNS, "evict_first")
+        ahead += (weights,)  # type: ignore[assignment]
+    await_inputs(EARLY)
+    total = tl.zeros((ROWS, THREADS), tl.float32)
+    for start in tl.static_range(0, COLUMNS, BLOCK):
+        if start < AHEAD * BLOCK:
+            weights = ahead[start // BLOCK]
+        else:
+            weights = _load(starts, start + place, COLUMNS, start + BLOCK <= COLUMNS, "evict_first")
+        inputs = _load(x, start + place, COLUMNS, start + BLOCK <= COLUMNS, None).to(tl.float32)
+        sums = tl.sum(tl.reshape(plain_floats(weights).to(tl.float32) * inputs, (ROWS, THREADS, _RUN)), axis=2)
+        if LAYOUT.group > 0:
+            groups = (COLUMNS + LAYOUT.group - 1) // LAYOUT.group
+            group = tl.minimum((start + tl.arange(0, THREADS) * _RUN) // LAYOUT.group, groups - 1)
+            places = tl.reshape(row[:, None] * groups + group[None, :], (ROWS * THREADS,))
+            sums *= tl.reshape(tl.load(scales + places), (ROWS, THREADS))
+        total += sums
+    return tl.sum(total, axis=1)
+
+
+@triton.jit
+def _coded_terms(
+    pairs: tl.tensor,
+    x_even: tl.tensor,
+    x_odd: tl.tensor,
+    total: tl.tensor,
+    nought: tl.tensor,
+    LAYOUT: tl.constexpr,
+    PART: tl.constexpr,
+) -> tl.tensor:
+    if LAYOUT.table == "":
+        # A pair is even + 65536 * odd, so the odd code never has to be cut out. Nor does a byte's high nibble move.
+        LIFT: tl.constexpr = 4 * (PART % 2) if LAYOUT.bits <= 4 else 0
+        pairs <<= LIFT
+        for_pair = x_odd * (_BEFORE / (65536 << LIFT))
+        total += pairs.to(tl.float32, bitcast=True) * for_pair
+        total += (pairs & (255 | nought)).to(tl.float32, bitcast=True) * (x_even * (_BEFORE / (1 << LIFT)) - for_pair)
+    else:
+        total += looked_up(pairs & 15, LAYOUT).to(tl.float32, bitcast=True) * (x_even * _BEFORE)
+        total += looked_up(pairs >> 16, LAYOUT).to(tl.float32, bitcast=True) * (x_odd * _BEFORE)
+    return total
+
+
+@triton.jit
+def _coded_rows(
+    x: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    row: tl.tensor,
+    nought: tl.tensor,
+    LAYOUT: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    THREADS: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> tl.tensor:
+    """Each thread takes one run of 32 columns at a time."""
+    ROWS: tl.constexpr = row.shape[0]
+    RUNS: tl.constexpr = (COLUMNS + 31) // 32
+    PARTS: tl.constexpr = 2 if LAYOUT.group == 16 else 4  # that share a step
+    place = tl.arange(0, THREADS * _RUN)[None, :]
+    place = place // _RUN * 32 + place % _RUN
+    total = tl.zeros((ROWS, THREADS), tl.float32)
+    for first in tl.static_range(0, RUNS, THREADS):
+        pairs = code_pairs(values, row, first, RUNS, LAYOUT, THREADS, False)
+        steps, zeros = step_and_zero(scales, row, first, RUNS, LAYOUT, THREADS, False)
+        await_inputs(EARLY and first == 0)
+        for half in tl.static_range(4 // PARTS):
+            coded, inputs = tl.zeros((ROWS, THREADS, 4), tl.float32), tl.zeros((1, THREADS, 4), tl.float32)
+            for part in tl.static_range(half * PARTS, (half + 1) * PARTS):
+                eight = _load(x, first * 32 + part * _RUN + place, COLUMNS, (first + THREADS) * 32 <= COLUMNS, None)
+                x_even, x_odd = tl.split(tl.reshape(eight.to(tl.float32), (1, THREADS, 4, 2)))
+                coded = _coded_terms(pairs[part], x_even, x_odd, coded, nought, LAYOUT, part)
+                inputs += x_even + x_odd
+            total += tl.sum(coded, axis=2) * tl.reshape(steps[half], (ROWS, THREADS))
+            total += tl.sum(inputs, axis=2) * (1 / _AFTER) * tl.reshape(zeros[half], (ROWS, THREADS))
     return tl.sum(total, axis=1) * _AFTER
 
 
-@triton.jit(do_not_specialize=["outputs", "pairs_per_x"])
+@triton.jit(do_not_specialize=["outputs", "pairs_per_x"], do_not_specialize_on_alignment=["scales", "bias", "out"])
 def _gemv(
     x: tl.tensor,
     values: tl.tensor,
@@ -109,11 +154,13 @@ def _gemv(
     out: tl.tensor,
     outputs: tl.tensor,
     pairs_per_x: tl.tensor,
-    FORMAT: tl.constexpr,
+    LAYOUT: tl.constexpr,
     COLUMNS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    THREADS: tl.constexpr,
+    AHEAD: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = out.dtype.element_ty
     # With an activation, each output takes two rows: its gate's, and the up projection's `outputs` further on.
@@ -122,16 +169,18 @@ def _gemv(
     index = tl.arange(0, ROWS)
     row = (tl.minimum(first + index // PARTS, outputs - 1) + index % PARTS * outputs).to(tl.int64)
     if chosen is not None:
+        await_inputs(EARLY)
         pair = tl.program_id(1)
         row += tl.load(chosen + pair) * (PARTS * outputs)
         x += pair // pairs_per_x * COLUMNS
         out += pair * outputs
-    if FORMAT == "int4":
-        result = _int4_rows(x, values, scales, row, COLUMNS, BLOCK)
-    elif FORMAT == "int8":
-        result = tl.load(scales + row) * _wide_rows(x, values, row, COLUMNS, BLOCK)
+    if LAYOUT.low > 0:
+        result = _coded_rows(
+            x, values, scales, row, hidden_zero(outputs), LAYOUT, COLUMNS, THREADS, EARLY and chosen is None
+        )
     else:
-        result = _wide_rows(x, values, row, COLUMNS, BLOCK)
+        scale = tl.load(scales + row) if LAYOUT.scales == "row" else 1.0
+        result = scale * _plain_rows(x, values, scales, row, LAYOUT, COLUMNS, THREADS, AHEAD, EARLY and chosen is None)
     if bias is not None:
         result += tl.load(bias + row).to(tl.float32)
     if ACTIVATION is not None:
@@ -144,9 +193,10 @@ def _gemv(
 
 def gemv(x: Tensor, matrix: Matrix, activation: str | None, chosen: Tensor | None, out: Tensor) -> None:
     """`out` has one row, or one for each entry of `chosen`; runs of those share a row of `x`."""
-    pairs, outputs = out.shape
-    tile = gemv_tile(matrix)
-    warps = max(tile.block // _RUN.value // lanes(describe(x.device)), 1)
-    pointers = x, matrix.values, matrix.scales, matrix.bias, chosen, out
-    constants = matrix.format, matrix.columns, activation, tile.rows, tile.block
-    _gemv[-(-matrix.rows // tile.rows), pairs](*pointers, outputs, pairs // len(x), *constants, num_warps=warps)
+    (pairs, outputs), gpu = out.shape, describe(x.device)
+    tile = gemv_tile(matrix, gpu)
+    pointers = x, stored_values(matrix, gpu), matrix.scales, matrix.bias, chosen, out
+    constants = matrix.layout, matrix.columns, activation, *tile
+    _gemv[-(-matrix.rows // tile.rows), pairs](
+        *pointers, outputs, pairs // len(x), *constants, num_warps=tile.threads // lanes(gpu), **early_launch(gpu)
+    )

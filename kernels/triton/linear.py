@@ -1,47 +1,57 @@
-"""Linear layers over dense and quantised matrices."""
+"""Linear layers over dense and quantised matrices. Nothing here syncs with the host, or allocates more than once."""
+
+from dataclasses import replace
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..formats.matrix import Format, Matrix
+from ..formats.layouts import Format
+from ..formats.matrix import Matrix
+from ..profiles.gpu import describe
 from ..reference import linear as reference
 from ..reference.activation import Activation
 from .activation import gated
 from .gemm import gemm
-from .gemv import gemv, small_float, step_and_zero
+from .gemv import gemv, stored_values
 from .launcher import Launcher
+from .rounded_gemm import rounded_gemm
+from .tiles import weight_tile
 
-# Beyond this, unpacking once for cuBLAS beats unpacking for each block of tokens. That allocates, as prefill may.
-_MOST_FUSED_TOKENS = 128
-_MOST_UNPACKED = 1 << 27  # weights at a time
-_UNPACK_GROUPS = 64  # runs of 32 bytes that a program unpacks
+_ROOM = 96 << 20  # bytes for unpacked weights or rounded inputs: one projection of an 8B model's MLP
+_UNPACKED_ROWS, _UNPACKED_COLUMNS = 8, 512  # by each program
 
 
 def linear(x: Tensor, matrix: Matrix, out: Tensor) -> None:
-    if len(x) == 1:
+    if matrix.below is not None:
+        for rows, part in matrix.parts():
+            linear(x, part, out[:, rows])
+    elif matrix.order is not None:
+        reordered = matrix.workspace.take("reordered", x.numel(), x.dtype, x.device).view(x.shape)
+        linear(torch.index_select(x, 1, matrix.order, out=reordered), replace(matrix, order=None), out)
+    elif len(x) == 1:
         gemv(x, matrix, None, None, out)
-    elif matrix.bits is None:
+    elif matrix.scales is None:
         reference.linear(x, matrix, out)  # cuBLAS
-    elif len(x) <= _MOST_FUSED_TOKENS:
-        gemm(x, matrix, None, out)
-    elif matrix.rows * matrix.columns <= _MOST_UNPACKED:
-        reference.linear(x, _unpacked(matrix, x.dtype), out)
+    elif len(x) <= reference.FEW_TOKENS:
+        gemm(x, matrix, out)
     else:
-        for rows, slab in matrix.slabs(_MOST_UNPACKED // 2):
-            reference.linear(x, _unpacked(slab, x.dtype), out[:, rows])
+        room = matrix.workspace.take("many tokens", _ROOM, torch.uint8, x.device, _ROOM)
+        (rounded_gemm if reference.rounds(x, matrix) else _unpacked_gemm)(x, matrix, room, out)
 
 
-def _unpacked(matrix: Matrix, dtype: torch.dtype) -> Matrix:
-    assert matrix.scales is not None
-    dense = matrix.values.new_empty(matrix.rows, matrix.columns, dtype=dtype)
-    unpack(dense, matrix.values, matrix.scales, matrix.format)
-    return Matrix(dense, matrix.columns, bias=matrix.bias)
+def _unpacked_gemm(x: Tensor, matrix: Matrix, room: Tensor, out: Tensor) -> None:
+    """With many tokens, unpacking once for cuBLAS beats unpacking for each block of them."""
+    for rows, slab in matrix.slabs(len(room) // x.element_size()):
+        assert slab.scales is not None
+        dense = room.view(x.dtype)[: slab.rows * slab.columns].view(slab.rows, -1)
+        unpack(dense, slab.values, slab.scales, slab.format)
+        reference.linear(x, replace(slab, values=dense, scales=None, format="dense"), out[:, rows])
 
 
 def gated_linear(x: Tensor, matrix: Matrix, activation: Activation, scratch: Tensor, out: Tensor) -> None:
-    if len(x) == 1:
+    if len(x) == 1 and matrix.below is None and matrix.order is None:
         gemv(x, matrix, activation, None, out)
     else:
         linear(x, matrix, scratch)
@@ -49,41 +59,37 @@ def gated_linear(x: Tensor, matrix: Matrix, activation: Activation, scratch: Ten
         gated(gate, up, activation, out)
 
 
-@triton.jit
+@Launcher
+@triton.jit(do_not_specialize=["rows", "columns"], do_not_specialize_on_alignment=["scales"])
 def _unpack(
     out: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
-    FORMAT: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    ROW_BYTES: tl.constexpr,
-    GROUPS: tl.constexpr,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    LAYOUT: tl.constexpr,
+    MULTIPLE: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    DTYPE: tl.constexpr = out.dtype.element_ty
-    row = tl.program_id(0).to(tl.int64)
-    out += row * COLUMNS
-    values += row * ROW_BYTES
-    if FORMAT == "int8":
-        column = tl.program_id(1) * GROUPS * 32 + tl.max_contiguous(tl.arange(0, GROUPS * 32), 8)
-        weights = small_float(tl.load(values + column, mask=column < COLUMNS, other=0)) * tl.load(scales + row)
-        tl.store(out + column, weights.to(DTYPE), mask=column < COLUMNS)
-    else:
-        group = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)[:, None]
-        byte = tl.max_contiguous(tl.arange(0, 32), 8)[None, :]
-        inside = group * 32 < ROW_BYTES
-        both = tl.load(values + group * 32 + byte, mask=inside, other=0)
-        row_scales = scales.to(tl.pointer_type(tl.int32)) + row * (ROW_BYTES // 32)
-        step, zero = step_and_zero(tl.load(row_scales + group, mask=inside, other=0))
-        for half in tl.static_range(2):
-            column = group * 64 + half * 32 + byte
-            weights = small_float(both >> 4 * half & 15) * step + zero
-            tl.store(out + column, weights.to(DTYPE), mask=column < COLUMNS)
-
-
-_launch_unpack = Launcher(_unpack)  # prefill calls it for every layer, and is bound by the host
+    columns = columns // MULTIPLE * MULTIPLE  # tells the compiler that rows are aligned
+    blocks = tl.cdiv(columns, BLOCK)
+    wanted = tl.program_id(0) // blocks * ROWS + tl.arange(0, ROWS)
+    row, start = tl.minimum(wanted, rows - 1).to(tl.int64), tl.program_id(0) % blocks * BLOCK
+    weights = weight_tile(values, scales, row, start, columns, LAYOUT, BLOCK, tl.float32, False)
+    if LAYOUT.scales == "row":
+        weights *= tl.load(scales + row)[:, None]
+    column = start + tl.arange(0, BLOCK)[None, :]
+    inside = (wanted[:, None] < rows) & (column < columns)
+    tl.store(out + row[:, None] * columns + column, weights.to(out.dtype.element_ty), mask=inside)
 
 
 def unpack(out: Tensor, values: Tensor, scales: Tensor, format: Format) -> None:
-    rows, row_bytes = values.shape
-    grid = rows, -(-row_bytes // (32 * _UNPACK_GROUPS)), 1
-    _launch_unpack(grid, (out, values, scales), (), (format, out.shape[1], row_bytes, _UNPACK_GROUPS))
+    rows, columns = out.shape
+    matrix = Matrix(values, columns, scales, format=format)
+    _unpack(
+        (-(-rows // _UNPACKED_ROWS) * -(-columns // _UNPACKED_COLUMNS), 1, 1),
+        (out, stored_values(matrix, describe(out.device)), scales),
+        (rows, columns),
+        (matrix.layout, 1 if columns % 16 else 16, _UNPACKED_ROWS, _UNPACKED_COLUMNS),
+    )

@@ -1,12 +1,13 @@
 """A model's linear layers and experts as the matrices that the kernels read, sharing their memory."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ...kernels.formats.matrix import Matrix
+from ...kernels.formats.matrix import Matrix, stored_alike
 from ...kernels.formats.torch_matmuls import group_major
 from ..transformers_internals import has_plain_experts
 from .weights import QuantisedWeight
@@ -19,18 +20,25 @@ class UnknownWeights(Exception):
 def matrix_of(*linears: nn.Module) -> Matrix:
     """The modules' rows as one matrix, which the modules then point into. Call it again after a move."""
     weights = [_weight_of(module) for module in linears]
-    formats = {w.format if isinstance(w, QuantisedWeight) else w.dtype for w in weights}
-    if len(formats) > 1:
-        raise UnknownWeights("projections that run as one matrix are stored in different formats")
-    bias = _joined_bias([getattr(module, "bias", None) for module in linears], weights)
-    first = weights[0]
+    if len({weight.dtype for weight in weights}) > 1:
+        raise UnknownWeights("projections that run as one matrix have different types")
+    alike = 1
+    while alike < len(weights) and stored_alike(_as_matrix(weights[0]), _as_matrix(weights[alike])):
+        alike += 1
+    below = matrix_of(*linears[alike:]) if linears[alike:] else None
+    weights, first = weights[:alike], weights[0]
+    bias = _joined_bias([getattr(module, "bias", None) for module in linears[:alike]], weights)
     if not isinstance(first, QuantisedWeight):
-        return Matrix(_join(weights), first.shape[1], bias=bias)
+        return Matrix(_join(weights), first.shape[1], bias=bias, below=below)
     values = _join([weight.values for weight in weights])
     scales = _join(
         [weight.scales for weight in weights], group_major if first.format == "int4_tiled" else Tensor.contiguous
     )
-    return Matrix(values, first.shape[1], scales, bias, first.format)
+    return replace(first.with_bias(bias), values=values, scales=scales, below=below)
+
+
+def _as_matrix(weight: Any) -> Matrix:
+    return weight.matrix if isinstance(weight, QuantisedWeight) else Matrix(weight, weight.shape[-1])
 
 
 def expert_matrices(experts: nn.Module) -> tuple[Matrix, Matrix]:

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from ...kernels.dispatch import Kernels
 from ...kernels.formats import torch_matmuls
-from ...kernels.formats.matrix import TILE_ROWS
-from ...kernels.formats.packing import pack
+from ...kernels.formats.layouts import TILE_ROWS
+from ...kernels.formats.packing import Bits, pack
 from ..transformers_internals import has_plain_experts
 from .weights import HostTable, QuantisedExperts, QuantisedWeight
 
-BITS = {"int8": 8, "int4": 4}
+BITS: dict[str, Bits] = {"int8": 8, "int4": 4, "fp8": "fp8"}
 PER_LAYER_TABLE = "embed_tokens_per_layer.weight"
 
 # Small, and an error in them switches experts or compounds in a recurrent state.
@@ -22,27 +22,28 @@ _KEPT_DENSE = re.compile(r"(^|\.)(router|gate|shared_expert_gate|in_proj_[ab]|pe
 _KEPT_IN_EIGHT_BITS = ("q_proj", "k_proj", "v_proj")
 
 
-def bits_by_weight(model: Any, precision: str) -> dict[str, int]:
+def bits_by_weight(model: Any, precision: str) -> dict[str, Bits]:
     """The language model's weights that `precision` quantises, by name. Vision encoders stay dense."""
     if precision not in BITS:
         return {}
     language = set(model.get_decoder().modules())
     # Four bits in the head cost more quality than anywhere else, and it is often tied to the embeddings.
     vocabulary = {model.get_input_embeddings(), model.get_output_embeddings()}
-    bits = {}
+    bits: dict[str, Bits] = {}
     for name, module in model.named_modules():
         if module in vocabulary or f"{name}.weight".endswith(PER_LAYER_TABLE):
             if isinstance(module, nn.Linear | nn.Embedding):
                 bits[f"{name}.weight"] = 8
         elif module in language and not _KEPT_DENSE.search(name):
             if type(module) is nn.Linear:
-                bits[f"{name}.weight"] = 8 if name.endswith(_KEPT_IN_EIGHT_BITS) else BITS[precision]
+                kept = precision == "int4" and name.endswith(_KEPT_IN_EIGHT_BITS)
+                bits[f"{name}.weight"] = 8 if kept else BITS[precision]
             elif has_plain_experts(module):
                 bits[f"{name}.gate_up_proj"] = bits[f"{name}.down_proj"] = BITS[precision]
     return bits
 
 
-def quantise(weight: Tensor, bits: int, kernels: Kernels, *, on_host: bool = False) -> QuantisedWeight:
+def quantise(weight: Tensor, bits: Bits, kernels: Kernels, *, on_host: bool = False) -> QuantisedWeight:
     matrix = pack(weight, bits, torch.device("cpu") if on_host else kernels.device)
     suits_torch = bits == 4 and weight.dtype == torch.bfloat16 and weight.ndim == 2 and len(weight) % TILE_ROWS == 0
     if suits_torch and kernels.missing is not None and torch_matmuls.works(kernels.device, 4):
@@ -56,5 +57,5 @@ def install(model: nn.Module, name: str, weight: QuantisedWeight | HostTable) ->
     delattr(module, attribute)
     setattr(module, attribute, weight)
     stacks = [getattr(module, stack, None) for stack in ("gate_up_proj", "down_proj")]
-    if attribute != "weight" and all(isinstance(stack, QuantisedWeight) for stack in stacks):
-        module.forward = QuantisedExperts(module.gate_up_proj, module.down_proj, module.act_fn)
+    if attribute != "weight" and any(isinstance(stack, QuantisedWeight) for stack in stacks):
+        module.forward = QuantisedExperts(module)

@@ -4,6 +4,7 @@ The modules keep their classes and their forwards: torch hands `linear` and `emb
 Any other arithmetic on it raises, so a model that uses a weight in another way is never silently wrong.
 """
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -14,12 +15,16 @@ from torch.nn import functional
 from ...errors import FoveaError
 from ...kernels.dispatch import Kernels
 from ...kernels.formats.matrix import Matrix
-from ...kernels.reference.linear import linear, slab_weights, unpack
+from ...kernels.profiles.gpu import describe
+from ...kernels.profiles.matmul_tiles import has_units_for
+from ...kernels.reference.experts import by_expert
+from ...kernels.reference.linear import linear, unpack
 
 
 class QuantisedWeight(nn.Module):
     values: Tensor
     scales: Tensor
+    order: Tensor | None
 
     def __init__(self, matrix: Matrix, dtype: torch.dtype, kernels: Kernels) -> None:
         super().__init__()
@@ -27,10 +32,12 @@ class QuantisedWeight(nn.Module):
         # A view would keep its first memory alive after it has been joined to its neighbours.
         self.register_buffer("values", matrix.values.detach())
         self.register_buffer("scales", matrix.scales.detach())
+        self.register_buffer("order", matrix.order)
         self.shape = torch.Size((*matrix.values.shape[:-1], matrix.columns))
         self.format = matrix.format
         self.dtype = dtype
         self.kernels = kernels
+        self.rounds_inputs = kernels.missing is None and has_units_for(self.format, describe(kernels.device))
 
     @property
     def device(self) -> torch.device:
@@ -38,7 +45,11 @@ class QuantisedWeight(nn.Module):
 
     @property
     def matrix(self) -> Matrix:
-        return Matrix(self.values, self.shape[-1], self.scales, format=self.format)
+        return self.with_bias(None)
+
+    def with_bias(self, bias: Tensor | None) -> Matrix:
+        stored = self.values, self.shape[-1], self.scales, bias, self.format, self.order
+        return Matrix(*stored, rounds_inputs=self.rounds_inputs, workspace=self.kernels.workspace)
 
     def __getitem__(self, index: Any) -> Tensor:
         """Dense rows. Gemma 4 reads its padding token's embedding in this way."""
@@ -53,7 +64,7 @@ class QuantisedWeight(nn.Module):
         return out
 
     def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        matrix = Matrix(self.values, self.shape[1], self.scales, bias, self.format)
+        matrix = self.with_bias(bias)
         tokens = x.shape[:-1].numel()
         out = x.new_empty(*x.shape[:-1], matrix.rows)
         self.kernels(linear, x.reshape(tokens, -1).contiguous(), matrix, out.view(tokens, -1))
@@ -68,7 +79,7 @@ class QuantisedWeight(nn.Module):
         if function is functional.linear:
             return args[1]._linear(args[0], args[2] if len(args) > 2 else (kwargs or {}).get("bias"))
         raise FoveaError(
-            f"This model hands a weight to `{function.__name__}`, which int8 and int4 do not support. "
+            f"This model hands a weight to `{function.__name__}`, which quantised weights do not support. "
             "Set precision to bf16, fp16 or fp32."
         )
 
@@ -92,29 +103,18 @@ class HostTable:
 
 
 class QuantisedExperts:
-    """The forward of a transformers experts module whose two stacks are quantised."""
+    """The forward of a transformers experts module with a quantised stack."""
 
-    def __init__(self, gate_up: QuantisedWeight, down: QuantisedWeight, activation: Callable[[Tensor], Tensor]) -> None:
-        self.gate_up, self.down, self.activation = gate_up, down, activation
+    def __init__(self, module: Any) -> None:
+        self.module = weakref.proxy(module)  # a cycle would keep the weights in VRAM until the next collection
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        top_k = top_k_index.shape[1]
-        experts, pairs = top_k_index.flatten().sort(stable=True)
-        used, counts = experts.unique_consecutive(return_counts=True)
-        starts = counts.cumsum(0) - counts
-        # Experts run a few at a time, padded to the busiest of the few, so those of like load go together.
-        counts, busiest = counts.sort(descending=True)
-        used, starts, loads = used[busiest], starts[busiest], counts.tolist()
-        spare = len(pairs)  # the row that padding writes to
-        outputs = hidden_states.new_empty(spare + 1, hidden_states.shape[1])
-        step = max(2 * slab_weights(hidden_states.device) // self.gate_up.shape[1:].numel(), 1)
-        for first in range(0, len(loads), step):
-            few = slice(first, first + step)
-            places = torch.arange(loads[first], device=pairs.device)
-            served = pairs[(starts[few, None] + places).clamp_max(spare - 1)]
-            gate_up = self.gate_up.experts(used[few])
-            gate, up = (hidden_states[served // top_k] @ gate_up.mT).chunk(2, dim=-1)
-            down = self.down.experts(used[few])
-            outputs[served.where(places < counts[few, None], spare)] = (self.activation(gate) * up) @ down.mT
-        shares = top_k_weights.to(outputs.dtype)[:, None]
-        return (shares @ outputs[:spare].view(*top_k_index.shape, -1))[:, 0]
+        stacks = self.module.gate_up_proj, self.module.down_proj
+
+        def run(x: Tensor, experts: Tensor) -> Tensor:
+            gate_up, down = (s.experts(experts) if isinstance(s, QuantisedWeight) else s[experts] for s in stacks)
+            gate, up = (x @ gate_up.mT).chunk(2, dim=-1)
+            return (self.module.act_fn(gate) * up) @ down.mT
+
+        outputs = by_expert(hidden_states, top_k_index, stacks[0].shape[1:].numel(), run)
+        return (top_k_weights.to(outputs.dtype)[:, None] @ outputs)[:, 0]

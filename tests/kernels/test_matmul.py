@@ -7,13 +7,16 @@ import pytest
 import torch
 
 from fovea_vlm.kernels.formats import packing, torch_matmuls
+from fovea_vlm.kernels.formats.layouts import LAYOUTS
 from fovea_vlm.kernels.formats.packing import pack, packed_bytes
 from fovea_vlm.kernels.reference.experts import route
+from workbench.cross_compile import gpu_named
 from workbench.interpreter import interpreted
-from workbench.matmul_cases import check_experts, check_linear, check_routing_of_nan
+from workbench.matmul_cases import check_experts, check_joined, check_linear, check_rounded_inputs, check_routing_of_nan
 
 CPU = torch.device("cpu")
-FORMATS = pytest.mark.parametrize("bits", [None, 8, 4])
+FORMATS = pytest.mark.parametrize("format", ["dense", "int8", "int4"])
+OTHER_FORMATS = sorted(LAYOUTS.keys() - {"dense", "int8", "int4", "int4_tiled"})
 
 
 def gaussian(*shape):
@@ -29,7 +32,9 @@ def test_rounding_error_and_size(shape):
     weight = gaussian(*shape)
     assert error(weight, 8) < 0.008
     assert error(weight, 4) < 0.088
-    assert [pack(weight, bits, CPU).nbytes for bits in (8, 4)] == [packed_bytes(weight.shape, bits) for bits in (8, 4)]
+    assert error(weight, "fp8") < 0.028
+    for bits in (8, 4, "fp8"):
+        assert pack(weight, bits, CPU).nbytes == packed_bytes(weight.shape, bits)
 
 
 def test_refitting_beats_the_plain_range(monkeypatch):
@@ -38,7 +43,7 @@ def test_refitting_beats_the_plain_range(monkeypatch):
     assert refitted < 0.96 * error(gaussian(64, 512), 4)
 
 
-@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("bits", [8, 4, "fp8"])
 def test_constant_rows_survive_and_nan_is_not_hidden(bits):
     weight = torch.tensor([0.0, 0.25, -3.0, 1.0])[:, None].repeat(1, 128)
     weight[3, 5] = torch.nan
@@ -74,23 +79,90 @@ def test_routing_breaks_ties_towards_the_lower_index():
 
 
 @FORMATS
-def test_references(bits, monkeypatch):
+def test_references(format, monkeypatch):
     for module in ("linear", "experts"):
         monkeypatch.setattr(f"fovea_vlm.kernels.reference.{module}.slab_weights", lambda _: 8192)
-    check_linear("reference", CPU, torch.float32, bits, tokens=3, rows=54, columns=200)
-    check_experts("reference", CPU, torch.float32, bits, tokens=5, count=6, top_k=3, width=64, inner=24)
+    check_linear("reference", CPU, torch.float32, format, tokens=3, rows=54, columns=200)
+    for tokens, width in ((5, 64), (90, 64), (5, 256)):
+        check_experts("reference", CPU, torch.float32, format, tokens=tokens, count=6, top_k=3, width=width, inner=24)
     check_routing_of_nan("reference", CPU)
+
+
+def test_references_of_joined_rows_and_rounded_inputs():
+    check_joined("reference", CPU, torch.float32, tokens=3, columns=256)
+    for format in ("fp8", "fp8_block", "int8"):
+        check_rounded_inputs("reference", CPU, format, tokens=130, rows=24, columns=300)
 
 
 @FORMATS
 @pytest.mark.xdist_group("interpreter")
 @interpreted
-def test_kernels_over_several_blocks_and_odd_widths(bits):
-    check_linear("triton", CPU, torch.bfloat16, bits, tokens=1, rows=6, columns=4300)
-    check_linear("triton", CPU, torch.float16, bits, tokens=70, rows=6, columns=333)
+def test_kernels_over_several_blocks_and_odd_widths(format):
+    check_linear("triton", CPU, torch.bfloat16, format, tokens=1, rows=6, columns=4300)
+    check_linear("triton", CPU, torch.float16, format, tokens=70, rows=6, columns=333)
     for tokens in (2, 5):
-        check_experts("triton", CPU, torch.float32, bits, tokens=tokens, count=8, top_k=2, width=24, inner=10)
+        check_experts("triton", CPU, torch.float32, format, tokens=tokens, count=8, top_k=2, width=24, inner=10)
     check_routing_of_nan("triton", CPU)
+
+
+@pytest.mark.parametrize("format", OTHER_FORMATS)
+@pytest.mark.xdist_group("interpreter")
+@interpreted
+def test_every_format_has_a_tile_loader(format):
+    columns = 256 if LAYOUTS[format].scales.startswith("k_") else 160
+    check_linear("triton", CPU, torch.float32, format, tokens=1, rows=3, columns=1024 + columns)
+    check_linear("triton", CPU, torch.bfloat16, format, tokens=2, rows=3, columns=columns)
+
+
+@pytest.mark.xdist_group("interpreter")
+@interpreted
+def test_columns_are_split_among_programs_and_decoded_in_pairs():
+    from fovea_vlm.kernels.triton import gemm
+
+    with (
+        patch.object(gemm, "describe", lambda _: gpu_named("sm_86")),
+        patch.object(gemm, "_launch", wraps=gemm._launch) as launch,
+    ):
+        check_linear("triton", CPU, torch.bfloat16, "int4", tokens=3, rows=6, columns=2200)
+        check_linear("triton", CPU, torch.float16, "Q6_K", tokens=17, rows=3, columns=1280)
+    assert min(call.args[-1] for call in launch.call_args_list) > 1
+
+
+@pytest.mark.xdist_group("interpreter")
+@interpreted
+def test_experts_that_fill_several_blocks():
+    from fovea_vlm.kernels.triton import experts
+
+    with patch.object(experts, "_SORT_BLOCK", 128):
+        for tokens in (24, 110):
+            check_experts("triton", CPU, torch.float32, "dense", tokens=tokens, count=3, top_k=2, width=24, inner=10)
+
+
+@pytest.mark.xdist_group("interpreter")
+@interpreted
+def test_kernels_for_joined_rows():
+    for tokens in (1, 2):
+        check_joined("triton", CPU, torch.float32, tokens=tokens, columns=256)
+
+
+@pytest.mark.parametrize("format", ["fp8", "fp8_block", "int8"])
+@pytest.mark.xdist_group("interpreter")
+@interpreted
+def test_kernels_for_rounded_inputs(format):
+    from triton.runtime import interpreter
+
+    from fovea_vlm.kernels.triton import linear
+
+    convert = interpreter._convert_float
+
+    def mended(data, source, target, rounding):  # the interpreter loses the carry when it rounds to fp8
+        if not target.is_fp8():
+            return convert(data, source, target, rounding)
+        return torch.from_numpy(data).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+
+    # In so little room the tokens take turns.
+    with patch.object(linear, "_ROOM", 16384), patch.object(interpreter, "_convert_float", mended):
+        check_rounded_inputs("triton", CPU, format, tokens=130, rows=24, columns=144)
 
 
 @pytest.mark.xdist_group("interpreter")
@@ -98,10 +170,12 @@ def test_kernels_over_several_blocks_and_odd_widths(bits):
 def test_prefill_unpacks_for_cublas_a_bounded_part_at_a_time():
     from fovea_vlm.kernels.triton import linear
 
-    for most, parts in ((24 * 64, [24]), (16 * 64, [8, 8, 8])):
+    for most, parts in ((24 * 64, [24]), (16 * 64, [16, 8]), (8 * 64, [8, 8, 8])):
         with (
-            patch.multiple(linear, _MOST_UNPACKED=most, gemm=None),
-            patch.object(linear, "_unpacked", wraps=linear._unpacked) as unpacked,
+            patch.multiple(linear, _ROOM=4 * most, gemm=None),
+            patch.object(linear, "unpack", wraps=linear.unpack) as unpack,
         ):
-            check_linear("triton", CPU, torch.float32, 4, tokens=129, rows=24, columns=64)
-        assert [call.args[0].rows for call in unpacked.call_args_list] == parts * 2
+            check_linear("triton", CPU, torch.float32, "int4", tokens=129, rows=24, columns=64)
+        *slabs, _ = (call.args[0] for call in unpack.call_args_list)  # the check itself unpacks last
+        assert [len(slab) for slab in slabs] == parts * 2
+        assert len({slab.data_ptr() for slab in slabs}) == 1

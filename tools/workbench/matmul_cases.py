@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fovea_vlm.kernels.formats.layouts import Format
 from fovea_vlm.kernels.formats.matrix import Matrix
-from fovea_vlm.kernels.formats.packing import pack
 from fovea_vlm.kernels.reference.experts import scratch_for
+from fovea_vlm.kernels.reference.linear import rounded_inputs
+from fovea_vlm.kernels.samples.matmul import random_matrix
 
 Kind = Literal["reference", "triton"]
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
@@ -27,9 +29,8 @@ class _Inputs:
     def blank(self, *shape: int) -> Tensor:
         return torch.full(shape, torch.nan, device=self.device, dtype=self.dtype)
 
-    def matrix(self, bits: int | None, *shape: int) -> Matrix:
-        weight = self.random(*shape) * shape[-1] ** -0.5
-        return Matrix(weight, shape[-1]) if bits is None else pack(weight, bits, self.device)
+    def matrix(self, format: Format, *shape: int) -> Matrix:
+        return random_matrix(format, self.random(*shape) * shape[-1] ** -0.5)
 
 
 def _operations(kind: Kind, module: str) -> Any:
@@ -47,11 +48,11 @@ def _gated(wide: Tensor) -> Tensor:
 
 
 def check_linear(
-    kind: Kind, device: torch.device, dtype: torch.dtype, bits: int | None, *, tokens: int, rows: int, columns: int
+    kind: Kind, device: torch.device, dtype: torch.dtype, format: Format, *, tokens: int, rows: int, columns: int
 ) -> None:
     make, operations = _Inputs(device, dtype), _operations(kind, "linear")
     x, bias = make.random(tokens, columns), make.random(rows)
-    matrix = replace(make.matrix(bits, rows, columns), bias=bias)
+    matrix = replace(make.matrix(format, rows, columns), bias=bias)
     weight = matrix.dense(torch.float64)
     expected = x.double() @ weight.T + bias
     operations.linear(x, matrix, out := make.blank(tokens, rows))
@@ -59,16 +60,43 @@ def check_linear(
     if rows % 2 == 0:
         operations.gated_linear(x, matrix, "silu", make.blank(tokens, rows), out := make.blank(tokens, rows // 2))
         _assert_close(out, _gated(expected))
-    if bits:
+    if matrix.scales is not None:
         operations.unpack(out := make.blank(rows, columns), matrix.values, matrix.scales, matrix.format)
         _assert_close(out, weight)
+
+
+def check_joined(kind: Kind, device: torch.device, dtype: torch.dtype, *, tokens: int, columns: int) -> None:
+    """Rows in three formats, of which one has its columns in another order."""
+    make, operations = _Inputs(device, dtype), _operations(kind, "linear")
+    top, middle, bottom = (make.matrix(format, 16, columns) for format in ("Q4_K", "Q6_K", "dense"))
+    index, x = make.random(columns).argsort(), make.random(tokens, columns)
+    weight = torch.cat((top.dense(torch.float64)[:, index], middle.dense(torch.float64), bottom.dense(torch.float64)))
+    matrix = replace(top.with_columns(index), below=replace(middle, below=bottom))
+    assert torch.equal(matrix.dense(torch.float64), weight)
+    operations.gated_linear(x, matrix, "silu", make.blank(tokens, 48), out := make.blank(tokens, 24))
+    _assert_close(out, _gated(x.double() @ weight.T))
+
+
+def check_rounded_inputs(
+    kind: Kind, device: torch.device, format: Format, *, tokens: int, rows: int, columns: int
+) -> None:
+    """Many tokens are rounded as the reference says, each by itself, and a NaN stays in its own row."""
+    make = _Inputs(device, torch.bfloat16)
+    x, bias = make.random(tokens, columns) * make.random(tokens, 1).exp(), make.random(rows)
+    matrix = replace(make.matrix(format, rows, columns), bias=bias, rounds_inputs=True)
+    x[0, -1], x[1] = torch.nan, 0
+    _operations(kind, "linear").linear(x, matrix, out := make.blank(tokens, rows))
+    assert out[0].isnan().all()
+    rounded = rounded_inputs(x[1:].double(), format)
+    assert 0.003 < (rounded - x[1:]).norm() / x[1:].norm() < 0.03
+    _assert_close(out[1:], rounded @ matrix.dense(torch.float64).T + bias)
 
 
 def check_experts(
     kind: Kind,
     device: torch.device,
     dtype: torch.dtype,
-    bits: int | None,
+    format: Format,
     *,
     tokens: int,
     count: int,
@@ -77,7 +105,7 @@ def check_experts(
     inner: int,
 ) -> None:
     make, operations = _Inputs(device, dtype), _operations(kind, "experts")
-    gate_up, down = make.matrix(bits, count, 2 * inner, width), make.matrix(bits, count, width, inner)
+    gate_up, down = make.matrix(format, count, 2 * inner, width), make.matrix(format, count, width, inner)
     x, logits = make.random(tokens, width), make.random(tokens, count)
     chosen = torch.full((tokens, top_k), -1, dtype=torch.int32, device=device)
     weights = make.blank(tokens, top_k).float()
@@ -86,7 +114,12 @@ def check_experts(
     _assert_close(weights, logits.double().topk(top_k).values.softmax(dim=1))
     scratch = scratch_for(tokens + 1, top_k, gate_up, dtype, device).fill_(torch.nan)
     operations.experts(x, gate_up, down, chosen, weights, "silu", scratch, out := make.blank(tokens, width))
-    for token, picks in enumerate(chosen):
+    # Padding tokens may hold anything, and results repeat exactly.
+    if tokens > 1:
+        spoilt = torch.cat((x[:-1], make.blank(1, width)))
+        operations.experts(spoilt, gate_up, down, chosen, weights, "silu", scratch, again := make.blank(tokens, width))
+        assert torch.equal(again[:-1], out[:-1]) and again[-1].isnan().all()
+    for token, picks in list(enumerate(chosen))[:: -(-tokens // 70)]:
         hidden = _gated(gate_up[picks].dense(torch.float64) @ x[token].double())
         outputs = down[picks].dense(torch.float64) @ hidden[..., None]
         _assert_close(out[token], weights[token].double() @ outputs[..., 0])

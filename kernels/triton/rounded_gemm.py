@@ -1,0 +1,141 @@
+"""Many tokens times an 8-bit matrix on the 8-bit tensor cores. The tokens are rounded to that type first."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..formats.matrix import Matrix
+from ..profiles.gpu import describe
+from ..profiles.matmul_tiles import rounded_tile
+from ..reference.linear import INPUT_GROUPS
+from .gemv import await_inputs, early_launch
+from .tiles import small_float
+
+_ROUNDED_BLOCK = 2048
+_BAND = tl.constexpr(8)  # blocks of tokens that take their turn at the same weights, which stay in the cache
+
+
+@triton.jit
+def _step(size: tl.tensor, spoilt: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    """A maximum ignores NaN, and a NaN must reach the answer: `spoilt` is NaN or zero."""
+    return tl.maximum(size / (127.0 if TYPE == tl.int8 else 448.0), 1e-30) + spoilt
+
+
+@triton.jit
+def _rounded(scaled: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    if TYPE == tl.int8:
+        scaled = (scaled + 12582912.0).to(tl.int32, bitcast=True)  # the sum's lowest bits are the nearest integer
+    return scaled.to(TYPE)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _round_inputs(
+    x: tl.tensor,
+    codes: tl.tensor,
+    steps: tl.tensor,
+    tokens: tl.tensor,
+    columns: tl.tensor,
+    GROUP: tl.constexpr,
+    BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    TYPE: tl.constexpr = codes.dtype.element_ty
+    await_inputs(EARLY)
+    token = tl.program_id(0)
+    x += token.to(tl.int64) * columns
+    codes += token.to(tl.int64) * columns
+    if GROUP == 0:
+        size, spoilt = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+        for start in range(0, columns, BLOCK):
+            column = start + tl.arange(0, BLOCK)
+            some = tl.load(x + column, mask=column < columns, other=0.0).to(tl.float32)
+            size, spoilt = tl.maximum(size, tl.abs(some)), spoilt + some * 0
+        step = _step(tl.max(size), tl.sum(spoilt), TYPE)
+        tl.store(steps + token, step)
+        for start in range(0, columns, BLOCK):
+            column = start + tl.arange(0, BLOCK)
+            some = tl.load(x + column, mask=column < columns, other=0.0).to(tl.float32)
+            tl.store(codes + column, _rounded(some * (1 / step), TYPE), mask=column < columns)
+    else:
+        for start in range(0, columns, BLOCK):
+            group = start // GROUP + tl.arange(0, BLOCK // GROUP)
+            place = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+            block = tl.load(x + place, mask=place < columns, other=0.0).to(tl.float32)
+            each = _step(tl.max(tl.abs(block), 1), tl.sum(block * 0, 1), TYPE)
+            tl.store(steps + group * tokens + token, each, mask=group * GROUP < columns)
+            tl.store(codes + place, _rounded(block * (1 / each)[:, None], TYPE), mask=place < columns)
+
+
+@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["steps", "scales", "bias"])
+def _rounded_gemm(
+    codes: tl.tensor,
+    steps: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    out_stride: tl.tensor,
+    LAYOUT: tl.constexpr,
+    GROUP: tl.constexpr,
+    TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    tl.static_assert(GROUP == 0 or GROUP == BLOCK)
+    await_inputs(EARLY)
+    band, within = tl.program_id(0) // (_BAND * tl.cdiv(rows, ROWS)), tl.program_id(0) % (_BAND * tl.cdiv(rows, ROWS))
+    height = tl.minimum(tl.cdiv(tokens, TOKENS) - band * _BAND, _BAND)
+    target = (band * _BAND + within % height) * TOKENS + tl.arange(0, TOKENS)
+    output = within // height * ROWS + tl.arange(0, ROWS)
+    token, row = tl.minimum(target, tokens - 1), tl.minimum(output, rows - 1)
+    place = tl.arange(0, BLOCK)
+    inputs = codes + token[:, None] * columns + place[None, :]
+    weights = values + row[None, :].to(tl.int64) * columns + place[:, None]
+    total = tl.zeros((TOKENS, ROWS), tl.float32)
+    for block in range(tl.cdiv(columns, BLOCK)):
+        left = columns - block * BLOCK
+        some = tl.load(inputs + block * BLOCK, mask=place[None, :] < left, other=0.0)
+        tile = tl.load(weights + block * BLOCK, mask=place[:, None] < left, other=0.0)
+        if GROUP == 0:
+            total = tl.dot(some, tile, total)
+        else:
+            step = tl.load(steps + block * tokens + token)[:, None]
+            if LAYOUT.group > 0:
+                step *= tl.load(scales + row * tl.cdiv(columns, BLOCK) + block)[None, :]
+            if some.dtype == tl.int8:
+                total += small_float(tl.dot(some, tile, out_dtype=tl.int32)) * step
+            else:
+                total += tl.dot(some, tile) * step
+    if GROUP == 0:
+        total *= tl.load(steps + token)[:, None]
+    if LAYOUT.group == 0:
+        total *= tl.load(scales + row)[None, :]
+    if bias is not None:
+        total += tl.load(bias + row).to(tl.float32)[None, :]
+    places = out + target[:, None].to(tl.int64) * out_stride + output[None, :]
+    tl.store(places, total.to(out.dtype.element_ty), mask=(target[:, None] < tokens) & (output[None, :] < rows))
+
+
+def rounded_gemm(x: Tensor, matrix: Matrix, room: Tensor, out: Tensor) -> None:
+    """`room` is bytes of workspace. Tokens that do not fit in it together take turns."""
+    gpu, group, columns = describe(x.device), INPUT_GROUPS[matrix.format], matrix.columns
+    kind, tile = torch.int8 if matrix.format == "int8" else torch.float8_e4m3fn, rounded_tile(matrix, gpu)
+    step_bytes = 4 * (-(-columns // group) if group else 1)
+    most = len(room) // (columns + step_bytes) // 16 * 16
+    steps, codes = room[: most * step_bytes].view(torch.float32), room[most * step_bytes :].view(kind)
+    for some, results in zip(x.split(most), out.split(most), strict=True):
+        tokens = len(some)
+        _round_inputs[(tokens,)](some, codes, steps, tokens, columns, group, _ROUNDED_BLOCK, **early_launch(gpu))
+        _rounded_gemm[(-(-tokens // tile.tokens) * -(-matrix.rows // tile.rows),)](
+            *(codes, steps, matrix.values.view(kind), matrix.scales, matrix.bias, results),
+            *(tokens, matrix.rows, columns, out.stride(0)),
+            *(matrix.layout, group, tile.tokens, tile.rows, tile.block),
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+            **early_launch(gpu),
+        )

@@ -1,0 +1,255 @@
+"""The tile loaders: the only Triton code that knows how a format is stored. See `formats/layouts.py`.
+
+`row` is (ROWS,) and int64. Past a row's end the loaders give finite weights, which the caller meets with zeros.
+`TILED` is for a tile on its way to the tensor cores. Triton takes such a tile there packed only if nothing but loads
+and constants goes into it, so a shared word is loaded once and copied. Otherwise each thread loads what it needs.
+"""
+
+import triton
+import triton.language as tl
+
+from ..formats.layouts import TABLES
+
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+_ONCE = tl.constexpr("evict_first")  # weights are read once a token, and should not push activations out of the cache
+
+
+def _table_bytes(name: str, unit: float, bias: int, byte: int) -> tl.constexpr:
+    """One byte of each entry, as a whole number of units above `-bias`, in two 64-bit words."""
+    entries = bytes(round(entry / unit) + bias >> 8 * byte & 255 for entry in TABLES[name])
+    return tl.constexpr(tuple(int.from_bytes(half, "little", signed=True) for half in (entries[:8], entries[8:])))
+
+
+_UNIT = tl.constexpr(1 / 32640)  # FP4's entries are whole multiples of it, and NF4's are within 2e-5
+_IQ4 = _table_bytes("iq4", 1, 128, 0)
+_NF4_LOW, _NF4_HIGH, _FP4_LOW, _FP4_HIGH = (
+    _table_bytes(name, _UNIT.value, 32768, byte) for name in ("nf4", "fp4") for byte in (0, 1)
+)
+
+
+@triton.jit
+def small_float(integer: tl.tensor) -> tl.tensor:
+    """Two additions, which are several times quicker than the conversion instruction."""
+    return (integer.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
+
+
+@triton.jit
+def hidden_zero(size: tl.tensor) -> tl.tensor:
+    """A zero that the compiler cannot see. In a mask, it keeps work on whole words from being split up by field."""
+    return size >> 31
+
+
+@triton.jit
+def _words(
+    starts: tl.tensor,
+    first: tl.tensor,
+    runs: tl.tensor,
+    RUNS: tl.constexpr,
+    TILED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SHARED: tl.constexpr,
+    SHIFT: tl.constexpr,
+) -> tl.tensor:
+    """(ROWS, RUNS, WIDTH) words. `SHARED` runs have theirs in common, each `SHIFT` bits above the last."""
+    ROWS: tl.constexpr = starts.shape[0]
+    COPIES: tl.constexpr = (SHARED if SHARED < RUNS else RUNS) if TILED else 1
+    COUNT: tl.constexpr = RUNS // COPIES
+    index = tl.arange(0, COUNT * WIDTH)
+    run = first + index // WIDTH * COPIES
+    place = tl.minimum(run // SHARED, (runs - 1) // SHARED) * WIDTH + index % WIDTH
+    if WIDTH > 1:
+        place = tl.max_contiguous(tl.multiple_of(place, WIDTH), WIDTH)
+        words = tl.load(starts[:, None] + place[None, :], eviction_policy=None if TILED else _ONCE)
+    elif TILED:
+        words = tl.load(starts[:, None] + place[None, :])
+    else:
+        # Loaded flat, each word lands in the thread that holds its run's codes.
+        words = tl.load(tl.reshape(starts[:, None] + place[None, :], (ROWS * COUNT,)))
+    words = tl.reshape(words, (ROWS, COUNT, WIDTH))
+    if not TILED and SHARED > 1 and SHIFT > 0:
+        words >>= ((first + tl.arange(0, RUNS)) % SHARED * SHIFT)[None, :, None]
+    for level in tl.static_range(1, 4):
+        if COPIES >> level > 0:
+            both = tl.permute(tl.join(words, words >> SHIFT * (COPIES >> level)), (0, 1, 3, 2))
+            words = tl.reshape(both, (ROWS, COUNT << level, WIDTH))
+    return words
+
+
+@triton.jit
+def code_pairs(
+    values: tl.tensor,
+    row: tl.tensor,
+    first: tl.tensor,
+    runs: tl.tensor,
+    LAYOUT: tl.constexpr,
+    RUNS: tl.constexpr,
+    TILED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Four times (ROWS, RUNS, 4). Word w of part j holds a run's columns 8 * j + 2 * w and the next, in its halves."""
+    LOW: tl.constexpr = LAYOUT.low
+    HIGH: tl.constexpr = LAYOUT.bits - LOW
+    low_words = (runs * LOW + 3) // 4 * 4
+    starts = values.to(tl.pointer_type(tl.int32)) + row * (low_words + (runs * HIGH + 3) // 4 * 4)
+    low = _words(starts, first, runs, RUNS, TILED, 4, 4 // LOW, LOW)
+    if HIGH > 0:
+        high = _words(starts + low_words, first, runs, RUNS, TILED, 4, 4 // HIGH, HIGH)
+        if LOW == 2:
+            low = low & 0x33333333 | high << 2 & 0x44444444
+    MASK: tl.constexpr = ((1 << LAYOUT.bits) - 1) * 0x10001
+    if LAYOUT.bits > 4:
+        even, odd = low & 0x0F0F0F0F | high << 4 & ~0x0F0F0F0F, low >> 4 & 0x0F0F0F0F | high & ~0x0F0F0F0F
+        parts = even & MASK, odd & MASK, even >> 8 & MASK, odd >> 8 & MASK
+    else:
+        parts = low & MASK, low >> 4 & MASK, low >> 8 & MASK, low >> 12 & MASK
+    return parts
+
+
+@triton.jit
+def _entry(code: tl.tensor, BYTES: tl.constexpr) -> tl.tensor:
+    eight = tl.where(code < 8, tl.full((), BYTES[0], tl.int64), tl.full((), BYTES[1], tl.int64))
+    return (eight >> ((code & 7) * 8).to(tl.int64)).to(tl.int32) & 255
+
+
+@triton.jit
+def looked_up(code: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+    """The unsigned number that a code stands for. Registers hold the tables: a load for each weight is slower."""
+    if LAYOUT.table == "iq4":
+        code = _entry(code, _IQ4)
+    elif LAYOUT.table == "nf4":
+        code = _entry(code, _NF4_LOW) | _entry(code, _NF4_HIGH) << 8
+    elif LAYOUT.table == "fp4":
+        code = _entry(code, _FP4_LOW) | _entry(code, _FP4_HIGH) << 8
+    return code
+
+
+@triton.jit
+def _half(word: tl.tensor) -> tl.tensor:
+    return word.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def step_and_zero(
+    scales: tl.tensor,
+    row: tl.tensor,
+    first: tl.tensor,
+    runs: tl.tensor,
+    LAYOUT: tl.constexpr,
+    RUNS: tl.constexpr,
+    TILED: tl.constexpr,
+) -> tuple[tuple[tl.tensor, tl.tensor], tuple[tl.tensor, tl.tensor]]:
+    """The steps and the zeros (ROWS, RUNS, 1) of each run's first and second 16 columns."""
+    KIND: tl.constexpr = LAYOUT.scales
+    MIDDLE: tl.constexpr = 128 if LAYOUT.table == "iq4" else 1 << LAYOUT.bits - 1 if LAYOUT.table == "" else 32768
+    scales = scales.to(tl.pointer_type(tl.int32))
+    if KIND == "k_signed" or KIND == "k_bytes" or KIND == "k_nibbles":  # noqa: SIM109
+        BYTES: tl.constexpr = 2 if KIND == "k_bytes" else 32 // LAYOUT.group
+        starts = scales + row * (runs // 8 + runs * BYTES // 4)
+        factors = _words(starts, first, runs, RUNS, TILED, 1, 8, 0)
+        word = _words(starts + runs // 8, first, runs, RUNS, TILED, 1, 4 // BYTES, 8 * BYTES)
+        of_step, of_zero = _half(factors), -_half(factors >> 16)
+        if KIND == "k_signed":
+            step = of_step * small_float(word.to(tl.int8))
+            next_step = of_step * small_float((word >> 8 * (BYTES - 1)).to(tl.int8))
+            steps, zeros = (step, next_step), (step * -MIDDLE, next_step * -MIDDLE)
+        elif KIND == "k_bytes":
+            step, zero = of_step * small_float(word & 255), of_zero * small_float(word >> 8 & 255)
+            steps, zeros = (step, step), (zero, zero)
+        else:
+            steps = of_step * small_float(word & 15), of_step * small_float(word >> 8 & 15)
+            zeros = of_zero * small_float(word >> 4 & 15), of_zero * small_float(word >> 12 & 15)
+    else:
+        SHARED: tl.constexpr = 2 if KIND == "step" else LAYOUT.group // 32
+        starts = scales + row * ((runs + SHARED - 1) // SHARED)
+        word = _words(starts, first, runs, RUNS, TILED, 1, SHARED, 16 if KIND == "step" else 0)
+        if KIND == "centred":
+            step = (word << 16).to(tl.float32, bitcast=True)
+            zero = (word & -65536).to(tl.float32, bitcast=True) - 8 * step
+        elif KIND == "step_zero":
+            step, zero = _half(word), _half(word >> 16)
+        elif KIND == "affine":
+            step = (word & -256).to(tl.float32, bitcast=True)
+            zero = -step * small_float(word & 255)
+        else:
+            step = _half(word) if KIND == "step" else word.to(tl.float32, bitcast=True) * _UNIT
+            zero = step * -MIDDLE
+        steps, zeros = (step, step), (zero, zero)
+    return steps, zeros
+
+
+@triton.jit
+def _under_exponent(pairs: tl.tensor, EXPONENTS: tl.constexpr) -> tl.tensor:
+    pairs |= EXPONENTS
+    if not _INTERPRETED:  # a copy that LLVM cannot see through, or it would cut each word up and join it again
+        pairs = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [pairs], tl.int32, True, 1)
+    return tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
+
+
+@triton.jit
+def _decoded(
+    pairs: tl.tensor, step: tl.tensor, zero: tl.tensor, LAYOUT: tl.constexpr, DTYPE: tl.constexpr, PAIRED: tl.constexpr
+) -> tl.tensor:
+    """(ROWS, RUNS, 4, 2) weights."""
+    if PAIRED and LAYOUT.bits <= 6 and LAYOUT.table == "":
+        # Under this exponent a code reads as BASE + code, and each instruction decodes two weights.
+        BASE: tl.constexpr = 128 if DTYPE == tl.bfloat16 else 1024
+        MIDDLE: tl.constexpr = 1 << LAYOUT.bits - 1
+        codes = _under_exponent(pairs, 0x43004300 if DTYPE == tl.bfloat16 else 0x64006400).to(DTYPE, bitcast=True)
+        step, centre = step.to(DTYPE)[:, :, :, None], (zero + MIDDLE * step).to(DTYPE)[:, :, :, None]
+        weights = (codes - tl.full((), BASE + MIDDLE, DTYPE)) * step + centre
+    else:
+        codes = small_float(looked_up(tl.join(pairs & 255, pairs >> 16), LAYOUT))
+        weights = (codes * step[:, :, :, None] + zero[:, :, :, None]).to(DTYPE)
+    return weights
+
+
+@triton.jit
+def plain_floats(values: tl.tensor) -> tl.tensor:
+    """A plain format's values, without their scales."""
+    if values.dtype == tl.int8:
+        values = small_float(values)
+    elif values.dtype == tl.uint8:  # fp8 on a GPU without the type: its fields move to a float32's places
+        values = (values.to(tl.int8).to(tl.int32) << 20 & -0x78100000).to(tl.float32, bitcast=True) * 2.0**120
+    elif values.dtype == tl.float8e4nv:
+        values = values.to(tl.float16)
+    return values
+
+
+@triton.jit
+def weight_tile(
+    values: tl.tensor,
+    scales: tl.tensor,
+    row: tl.tensor,
+    start: tl.tensor,
+    columns: tl.tensor,
+    LAYOUT: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DTYPE: tl.constexpr,
+    PAIRED: tl.constexpr,
+) -> tl.tensor:
+    """(ROWS, BLOCK) weights from column `start` on, without the scale that a whole row shares.
+
+    `PAIRED`, for NVIDIA only, decodes in a 16-bit `DTYPE`, which rounds a step that is finer than that type.
+    """
+    ROWS: tl.constexpr = row.shape[0]
+    if LAYOUT.low > 0:
+        first, runs = start // 32, (columns + 31) // 32
+        pairs = code_pairs(values, row, first, runs, LAYOUT, BLOCK // 32, True)
+        steps, zeros = step_and_zero(scales, row, first, runs, LAYOUT, BLOCK // 32, True)
+        even = tl.join(
+            _decoded(pairs[0], steps[0], zeros[0], LAYOUT, DTYPE, PAIRED),
+            _decoded(pairs[2], steps[1], zeros[1], LAYOUT, DTYPE, PAIRED),
+        )
+        odd = tl.join(
+            _decoded(pairs[1], steps[0], zeros[0], LAYOUT, DTYPE, PAIRED),
+            _decoded(pairs[3], steps[1], zeros[1], LAYOUT, DTYPE, PAIRED),
+        )
+        weights = tl.reshape(tl.permute(tl.join(even, odd), (0, 1, 4, 5, 2, 3)), (ROWS, BLOCK))
+    else:
+        column = start + tl.arange(0, BLOCK)[None, :]
+        weights = plain_floats(tl.load(values + row[:, None] * columns + column, mask=column < columns, other=0.0))
+        if LAYOUT.group > 0:
+            groups = (columns + LAYOUT.group - 1) // LAYOUT.group
+            group = start // LAYOUT.group + tl.arange(0, BLOCK // LAYOUT.group)[None, :]
+            step = tl.load(scales + row[:, None] * groups + tl.minimum(group, groups - 1))[:, :, None]
+            weights = tl.reshape(tl.reshape(weights, (ROWS, BLOCK // LAYOUT.group, LAYOUT.group)) * step, (ROWS, BLOCK))
+    return weights.to(DTYPE)
