@@ -98,7 +98,7 @@ class Matrix:
 
 
 def concatenated(matrices: Sequence[Matrix], dim: int) -> Matrix:
-    """Matrices or stacks of one format, without biases, joined along their rows or their experts. `dim` counts from 0."""
+    """Matrices or stacks of one format, without biases, joined along their rows or experts. `dim` counts from 0."""
     first = matrices[0]
     if not all(stored_alike(first, matrix) for matrix in matrices):
         raise ValueError(f"matrices in {sorted({matrix.format for matrix in matrices})} cannot be joined")

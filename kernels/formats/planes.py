@@ -1,8 +1,8 @@
 """How codes of 2 to 8 bits lie in memory.
 
 A row holds the plane of its codes' low bits, then that of their high bits. In a plane of four bits, a run of 32 columns
-takes eight 16-bit words, and nibble j of word e is column 8 * j + e. So one shift and one mask of a 32-bit word give two
-neighbouring columns, in the thread where a tensor core wants them. In a plane of two bits or one, two or four runs
+takes eight 16-bit words, and nibble j of word e is column 8 * j + e. So one shift and one mask of a 32-bit word give
+two neighbouring columns, in the thread where a tensor core wants them. In a plane of two bits or one, two or four runs
 share those nibbles, the first in the lowest bits.
 """
 

@@ -1,4 +1,4 @@
-"""Weights that other libraries quantised, as matrices. Each function takes (..., rows, ...) and rounds no code again."""
+"""Weights that other libraries quantised, as matrices. Each function takes a matrix or a stack, and rounds no code."""
 
 import math
 

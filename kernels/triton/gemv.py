@@ -9,7 +9,7 @@ from ..formats.matrix import Matrix
 from ..profiles.gpu import Gpu, describe
 from ..profiles.matmul_tiles import gemv_tile, has_e4m3, lanes
 from .activation import activate
-from .tiles import code_pairs, hidden_zero, looked_up, plain_floats, step_and_zero
+from .tiles import code_pairs, looked_up, plain_floats, step_and_zero
 
 # A small integer's bits, read as a float, are that integer times 2**-149. So codes need no conversion:
 # x is scaled up before it meets them, and the sum is scaled by the rest.
@@ -88,24 +88,21 @@ def _plain_rows(
 
 @triton.jit
 def _coded_terms(
-    pairs: tl.tensor,
-    x_even: tl.tensor,
-    x_odd: tl.tensor,
-    total: tl.tensor,
-    nought: tl.tensor,
-    LAYOUT: tl.constexpr,
-    PART: tl.constexpr,
+    parts: tl.tensor, x_even: tl.tensor, x_odd: tl.tensor, total: tl.tensor, LAYOUT: tl.constexpr, PART: tl.constexpr
 ) -> tl.tensor:
     if LAYOUT.table == "":
         # A pair is even + 65536 * odd, so the odd code never has to be cut out. Nor does a byte's high nibble move.
         LIFT: tl.constexpr = 4 * (PART % 2) if LAYOUT.bits <= 4 else 0
-        pairs <<= LIFT
-        for_pair = x_odd * (_BEFORE / (65536 << LIFT))
-        total += pairs.to(tl.float32, bitcast=True) * for_pair
-        total += (pairs & (255 | nought)).to(tl.float32, bitcast=True) * (x_even * (_BEFORE / (1 << LIFT)) - for_pair)
+        MASK: tl.constexpr = (1 << LAYOUT.bits) - 1 << LIFT
+        pairs, for_pair = parts[PART - LIFT // 4], x_odd * (_BEFORE / (65536 << LIFT))
+        total += (pairs & MASK * 0x10001).to(tl.float32, bitcast=True) * for_pair
+        # The even code is masked where it lies, in a half's first byte or its second.
+        even = parts[PART % 2 - LIFT // 4] & MASK << PART // 2 * 8
+        for_even = (x_even * (_BEFORE / (1 << LIFT)) - for_pair) * (1 / 256 if PART > 1 else 1.0)
+        total += even.to(tl.float32, bitcast=True) * for_even
     else:
-        total += looked_up(pairs & 15, LAYOUT).to(tl.float32, bitcast=True) * (x_even * _BEFORE)
-        total += looked_up(pairs >> 16, LAYOUT).to(tl.float32, bitcast=True) * (x_odd * _BEFORE)
+        total += looked_up(parts[PART] & 15, LAYOUT).to(tl.float32, bitcast=True) * (x_even * _BEFORE)
+        total += looked_up(parts[PART] >> 16 & 15, LAYOUT).to(tl.float32, bitcast=True) * (x_odd * _BEFORE)
     return total
 
 
@@ -115,7 +112,6 @@ def _coded_rows(
     values: tl.tensor,
     scales: tl.tensor,
     row: tl.tensor,
-    nought: tl.tensor,
     LAYOUT: tl.constexpr,
     COLUMNS: tl.constexpr,
     THREADS: tl.constexpr,
@@ -137,7 +133,7 @@ def _coded_rows(
             for part in tl.static_range(half * PARTS, (half + 1) * PARTS):
                 eight = _load(x, first * 32 + part * _RUN + place, COLUMNS, (first + THREADS) * 32 <= COLUMNS, None)
                 x_even, x_odd = tl.split(tl.reshape(eight.to(tl.float32), (1, THREADS, 4, 2)))
-                coded = _coded_terms(pairs[part], x_even, x_odd, coded, nought, LAYOUT, part)
+                coded = _coded_terms(pairs, x_even, x_odd, coded, LAYOUT, part)
                 inputs += x_even + x_odd
             total += tl.sum(coded, axis=2) * tl.reshape(steps[half], (ROWS, THREADS))
             total += tl.sum(inputs, axis=2) * (1 / _AFTER) * tl.reshape(zeros[half], (ROWS, THREADS))
@@ -175,9 +171,7 @@ def _gemv(
         x += pair // pairs_per_x * COLUMNS
         out += pair * outputs
     if LAYOUT.low > 0:
-        result = _coded_rows(
-            x, values, scales, row, hidden_zero(outputs), LAYOUT, COLUMNS, THREADS, EARLY and chosen is None
-        )
+        result = _coded_rows(x, values, scales, row, LAYOUT, COLUMNS, THREADS, EARLY and chosen is None)
     else:
         scale = tl.load(scales + row) if LAYOUT.scales == "row" else 1.0
         result = scale * _plain_rows(x, values, scales, row, LAYOUT, COLUMNS, THREADS, AHEAD, EARLY and chosen is None)

@@ -19,12 +19,12 @@ _BAND = tl.constexpr(8)  # blocks of tokens that take their turn at the same wei
 @triton.jit
 def _step(size: tl.tensor, spoilt: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
     """A maximum ignores NaN, and a NaN must reach the answer: `spoilt` is NaN or zero."""
-    return tl.maximum(size / (127.0 if TYPE == tl.int8 else 448.0), 1e-30) + spoilt
+    return tl.maximum(size / (127.0 if TYPE.is_int() else 448.0), 1e-30) + spoilt
 
 
 @triton.jit
 def _rounded(scaled: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    if TYPE == tl.int8:
+    if TYPE.is_int():
         scaled = (scaled + 12582912.0).to(tl.int32, bitcast=True)  # the sum's lowest bits are the nearest integer
     return scaled.to(TYPE)
 

@@ -10,7 +10,6 @@ import triton.language as tl
 
 from ..formats.layouts import TABLES
 
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _ONCE = tl.constexpr("evict_first")  # weights are read once a token, and should not push activations out of the cache
 
 
@@ -31,12 +30,6 @@ _NF4_LOW, _NF4_HIGH, _FP4_LOW, _FP4_HIGH = (
 def small_float(integer: tl.tensor) -> tl.tensor:
     """Two additions, which are several times quicker than the conversion instruction."""
     return (integer.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
-
-
-@triton.jit
-def hidden_zero(size: tl.tensor) -> tl.tensor:
-    """A zero that the compiler cannot see. In a mask, it keeps work on whole words from being split up by field."""
-    return size >> 31
 
 
 @triton.jit
@@ -85,7 +78,10 @@ def code_pairs(
     RUNS: tl.constexpr,
     TILED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Four times (ROWS, RUNS, 4). Word w of part j holds a run's columns 8 * j + 2 * w and the next, in its halves."""
+    """Four times (ROWS, RUNS, 4) words.
+
+    Word w of part j has a run's columns 8 * j + 2 * w and the next in the lowest bits of its halves. Mask off the rest.
+    """
     LOW: tl.constexpr = LAYOUT.low
     HIGH: tl.constexpr = LAYOUT.bits - LOW
     low_words = (runs * LOW + 3) // 4 * 4
@@ -95,12 +91,11 @@ def code_pairs(
         high = _words(starts + low_words, first, runs, RUNS, TILED, 4, 4 // HIGH, HIGH)
         if LOW == 2:
             low = low & 0x33333333 | high << 2 & 0x44444444
-    MASK: tl.constexpr = ((1 << LAYOUT.bits) - 1) * 0x10001
     if LAYOUT.bits > 4:
         even, odd = low & 0x0F0F0F0F | high << 4 & ~0x0F0F0F0F, low >> 4 & 0x0F0F0F0F | high & ~0x0F0F0F0F
-        parts = even & MASK, odd & MASK, even >> 8 & MASK, odd >> 8 & MASK
+        parts = even, odd, even >> 8, odd >> 8
     else:
-        parts = low & MASK, low >> 4 & MASK, low >> 8 & MASK, low >> 12 & MASK
+        parts = low, low >> 4, low >> 8, low >> 12
     return parts
 
 
@@ -141,7 +136,7 @@ def step_and_zero(
     KIND: tl.constexpr = LAYOUT.scales
     MIDDLE: tl.constexpr = 128 if LAYOUT.table == "iq4" else 1 << LAYOUT.bits - 1 if LAYOUT.table == "" else 32768
     scales = scales.to(tl.pointer_type(tl.int32))
-    if KIND == "k_signed" or KIND == "k_bytes" or KIND == "k_nibbles":  # noqa: SIM109
+    if KIND == "k_signed" or KIND == "k_bytes" or KIND == "k_nibbles":
         BYTES: tl.constexpr = 2 if KIND == "k_bytes" else 32 // LAYOUT.group
         starts = scales + row * (runs // 8 + runs * BYTES // 4)
         factors = _words(starts, first, runs, RUNS, TILED, 1, 8, 0)
@@ -176,12 +171,21 @@ def step_and_zero(
     return steps, zeros
 
 
-@triton.jit
-def _under_exponent(pairs: tl.tensor, EXPONENTS: tl.constexpr) -> tl.tensor:
-    pairs |= EXPONENTS
-    if not _INTERPRETED:  # a copy that LLVM cannot see through, or it would cut each word up and join it again
-        pairs = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [pairs], tl.int32, True, 1)
-    return tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
+@triton.constexpr_function
+def _paired_assembly(bits: int, bfloat: bool) -> str:
+    """Under a fixed exponent a code reads as 128 + code (1024 in float16), and an instruction decodes two weights."""
+    kind, exponent, one = ("bf16x2", 0x4300, 0x3F80) if bfloat else ("f16x2", 0x6400, 0x3C00)
+    mask, minus_middle = (1 << bits) - 1, 0x8000 | exponent | 1 << bits - 1
+    return f"""{{
+        .reg .b32 codes, one, shift, step, centre;
+        lop3.b32 codes, $1, {mask * 0x10001}, {exponent * 0x10001}, 0xEA;
+        mov.b32 one, {one * 0x10001};
+        mov.b32 shift, {minus_middle * 0x10001};
+        mov.b32 step, {{$2, $2}};
+        mov.b32 centre, {{$3, $3}};
+        fma.rn.{kind} codes, codes, one, shift;
+        fma.rn.{kind} $0, codes, step, centre;
+    }}"""
 
 
 @triton.jit
@@ -190,14 +194,12 @@ def _decoded(
 ) -> tl.tensor:
     """(ROWS, RUNS, 4, 2) weights."""
     if PAIRED and LAYOUT.bits <= 6 and LAYOUT.table == "":
-        # Under this exponent a code reads as BASE + code, and each instruction decodes two weights.
-        BASE: tl.constexpr = 128 if DTYPE == tl.bfloat16 else 1024
-        MIDDLE: tl.constexpr = 1 << LAYOUT.bits - 1
-        codes = _under_exponent(pairs, 0x43004300 if DTYPE == tl.bfloat16 else 0x64006400).to(DTYPE, bitcast=True)
-        step, centre = step.to(DTYPE)[:, :, :, None], (zero + MIDDLE * step).to(DTYPE)[:, :, :, None]
-        weights = (codes - tl.full((), BASE + MIDDLE, DTYPE)) * step + centre
+        ASSEMBLY: tl.constexpr = _paired_assembly(LAYOUT.bits, DTYPE.is_bf16())
+        operands = pairs, step.to(DTYPE), (zero + (1 << LAYOUT.bits - 1) * step).to(DTYPE)
+        both = tl.inline_asm_elementwise(ASSEMBLY, "=r,r,h,h", operands, tl.int32, True, 1)
+        weights = tl.join(both.to(tl.int16), (both >> 16).to(tl.int16)).to(DTYPE, bitcast=True)
     else:
-        codes = small_float(looked_up(tl.join(pairs & 255, pairs >> 16), LAYOUT))
+        codes = small_float(looked_up(tl.join(pairs, pairs >> 16) & (1 << LAYOUT.bits) - 1, LAYOUT))
         weights = (codes * step[:, :, :, None] + zero[:, :, :, None]).to(DTYPE)
     return weights
 

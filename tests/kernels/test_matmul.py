@@ -116,11 +116,11 @@ def test_every_format_has_a_tile_loader(format):
 
 @pytest.mark.xdist_group("interpreter")
 @interpreted
-def test_columns_are_split_among_programs_and_decoded_in_pairs():
+def test_columns_are_split_among_programs():
     from fovea_vlm.kernels.triton import gemm
 
     with (
-        patch.object(gemm, "describe", lambda _: gpu_named("sm_86")),
+        patch.object(gemm, "describe", lambda _: gpu_named("gfx1201")),
         patch.object(gemm, "_launch", wraps=gemm._launch) as launch,
     ):
         check_linear("triton", CPU, torch.bfloat16, "int4", tokens=3, rows=6, columns=2200)
