@@ -13,7 +13,7 @@ import torch
 from .formats.matrix import Matrix
 from .formats.workspace import Workspace
 from .profiles.gpu import triton_problem
-from .self_check import self_check
+from .self_check import TOLERANCE, self_check
 
 Arguments = ParamSpec("Arguments")
 Operation = Callable[..., None]
@@ -27,7 +27,9 @@ def triton_namesake(reference: Operation) -> Operation:
 
 
 def mismatch(reference: Operation, *arguments: Any) -> str | None:
-    return self_check(lambda *copies: triton_namesake(reference)(*copies), reference, *arguments)
+    # The chunked delta rule keeps its state in fp32, but multiplies in the activations' type.
+    tolerance = TOLERANCE[arguments[0].dtype] if reference.__name__ == "delta_chunk" else None
+    return self_check(lambda *copies: triton_namesake(reference)(*copies), reference, *arguments, tolerance=tolerance)
 
 
 def _first_rows(arguments: tuple[Any, ...]) -> list[Any]:

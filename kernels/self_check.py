@@ -8,7 +8,7 @@ import torch
 from .profiles.gpu import is_out_of_memory
 
 # Relative to the result's norm. Half types differ from the reference by a few roundings.
-_TOLERANCE = {torch.float32: 2e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+TOLERANCE = {torch.float32: 2e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 
 
 def self_check(
@@ -24,7 +24,7 @@ def self_check(
         for name, want, got in zip(("result", *reference.__code__.co_varnames), expected, actual, strict=False):
             if isinstance(want, torch.Tensor) and not name.startswith("scratch"):
                 error = _error(want, got)
-                if not error <= (_TOLERANCE.get(want.dtype, 0) if tolerance is None else tolerance):
+                if not error <= (TOLERANCE.get(want.dtype, 0) if tolerance is None else tolerance):
                     return f"its `{name}` differs: it is {error:.1%} away from plain torch's"
     except Exception as error:
         if is_out_of_memory(error):

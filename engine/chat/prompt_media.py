@@ -76,7 +76,8 @@ class Media:
     def images_of(self, request: Request) -> list[Part]:
         budget = self._budget
         for source in request.images:
-            self._add(budget.fitted(as_rgb(source, max(budget.pixels, MEGAPIXEL)), budget.pixels))
+            image = budget.fitted(as_rgb(source, max(budget.pixels, MEGAPIXEL)), budget.pixels)
+            self.images.append(Pixels(image, budget))
             self.seen_sizes.append(self.images[-1].seen)
             self._count(1, budget.tokens(self.seen_sizes[-1]))
         return [{"type": "image"} for _ in request.images]
@@ -103,8 +104,7 @@ class Media:
             self._clips.append((_planes(frames), clip.times))
             line = budget.time_line(clip.times)
             return [{"type": "video"}, *([text_part(line)] if line else [])]
-        for frame in frames:
-            self._add(frame)
+        self.images += [Pixels(frame, budget) for frame in frames]
         return [part for time in clip.times for part in (text_part(f"Frame at {time:.2f} s:"), {"type": "image"})]
 
     def audio_of(self, request: Request) -> list[Part]:
@@ -123,7 +123,7 @@ class Media:
             planes = [image.values.permute(2, 0, 1) for image in self.images]
             if self._compact:
                 processor = copy(processor)
-                outline = budget.outline([image.seen for image in self.images])
+                outline = budget.outline([(budget.side,) * 2 if budget.side else each.seen for each in self.images])
                 processor.image_processor = _Outliner(processor.image_processor, outline)
             else:
                 planes = [each.contiguous() for each in planes]  # patches are cut from these over twice as fast
@@ -135,11 +135,22 @@ class Media:
             options |= {"videos": [pixels for pixels, _ in clips], "videos_kwargs": own}
         if self._audios:
             options |= {"audio": self._audios, "audio_kwargs": {"padding": "longest", "return_tensors": "pt"}}
-        return processor(text=[text], **options)
+        inputs = processor(text=[text], **options)
+        return self._widened(inputs) if self._compact and self.images and budget.side else inputs
 
-    def _add(self, image: Image) -> None:
-        budget = self._budget
-        self.images.append(Pixels(torch.from_numpy(np.array(image)), budget.seen(image.size, budget.pixels), budget))
+    def _widened(self, inputs: BatchFeature) -> BatchFeature:
+        """Each image's one placeholder as all of them, since the tokenizer takes milliseconds over a thousand."""
+        budget, sizes = self._budget, [image.seen for image in self.images]
+        repeats = np.ones(len(inputs["input_ids"][0]), np.int64)
+        places = np.asarray(inputs["input_ids"][0]) == budget.processor.image_token_id
+        if places.sum() != len(sizes):
+            raise ValueError(f"its chat template has room for {places.sum()} images, not {len(sizes)}")
+        repeats[places] = list(map(budget.tokens, sizes))
+        for name in ("input_ids", "attention_mask", "mm_token_type_ids"):
+            if name in inputs:
+                inputs[name] = torch.from_numpy(np.repeat(inputs[name], repeats, axis=1)).long()
+        inputs.update(budget.outline(sizes))
+        return inputs
 
     def _unscaled_video(self, processor: Any) -> dict[str, bool]:
         if not (self._compact and self._budget.planar_patches and processor.do_rescale and processor.do_normalize):

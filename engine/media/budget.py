@@ -23,6 +23,7 @@ class Budget:
     planar_patches = False  # each patch is a row that holds its channels one after another
     most_frames = math.inf  # by its maker's guide
     resizes_on_gpu = True
+    side = 0  # of one token's square, where an image is a plain run of placeholders
     needs = ""  # an attribute of the image processors that it understands
 
     def __init__(self, processor: Any, pixels: int) -> None:

@@ -2,11 +2,12 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
 import torch
+from PIL.Image import Image
 from torch import Tensor
 from torch.nn import functional
 
@@ -14,19 +15,20 @@ from ...kernels.transfer import upload
 from .budget import Budget, Size
 
 _FILTERS = {2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
+_HASHERS = ThreadPoolExecutor(2, "fovea")  # hashing takes as long as the text, and lets go of the GIL
 _MOST_GPU_REDUCTION = 16  # the GPU's filter must fit its shared memory
 
 
-@dataclass(frozen=True, eq=False)
 class Pixels:
-    values: Tensor  # (height, width, 3), uint8
-    seen: Size
-    budget: Budget
+    def __init__(self, image: Image, budget: Budget) -> None:
+        self.values = torch.from_numpy(np.array(image))  # (height, width, 3)
+        self.seen, self.budget = budget.seen(image.size, budget.pixels), budget
+        self._key = _HASHERS.submit(digest, self.values, self.seen, budget.image_options())
 
-    @cached_property
+    @property
     def key(self) -> str:
         """The same for any two images that give the vision encoder the same input."""
-        return digest(self.values, self.seen, self.budget.image_options())
+        return self._key.result()
 
 
 def digest(values: Tensor, *details: object) -> str:

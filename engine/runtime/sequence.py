@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import sha256
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from torch import Tensor
@@ -22,6 +23,7 @@ _LONGEST_WHOLE_IMAGE = 1120  # Gemma's largest
 # Each split costs one more pass over the weights, so it must have this many tokens before it.
 LEAST_REUSED = 64  # up to the end of a question's images, or of the system prompt
 LEAST_TURNS = 192  # up to the end of a turn
+_POSITIONS: WeakKeyDictionary[Any, tuple[object, np.ndarray]] = WeakKeyDictionary()  # each model's latest
 
 
 @dataclass(eq=False)
@@ -106,6 +108,16 @@ def _splits(length: int, system: int, turns: list[int], media: list[int], images
 
 def _positions(model: Any, prompt: Prompt) -> np.ndarray:
     """Under M-RoPE, an image's tokens have a time, a height and a width."""
-    if hasattr(model.model, "get_rope_index") and prompt.frames:
-        return model.model.get_rope_index(**{**prompt.inputs, "attention_mask": None})[0][:, 0].long().numpy()
-    return np.tile(np.arange(prompt.tokens), (3, 1))
+    inputs = prompt.inputs
+    if not (hasattr(model.model, "get_rope_index") and prompt.frames):
+        return np.tile(np.arange(prompt.tokens), (3, 1))
+    # They depend on the layout alone, which most images share, and after the last image they simply count on.
+    end = int(inputs["mm_token_type_ids"][0].numpy().nonzero()[0][-1]) + 2
+    layout = {name: inputs[name] for name in inputs if name.endswith(("grid_thw", "grid_ts"))}
+    layout["mm_token_type_ids"] = inputs["mm_token_type_ids"][:, :end]
+    key = tuple((name, values.numpy().tobytes()) for name, values in layout.items())
+    known = _POSITIONS.get(model)
+    if known is None or known[0] != key:
+        found = model.model.get_rope_index(input_ids=inputs["input_ids"][:, :end], **layout)[0][:, 0]
+        known = _POSITIONS[model] = key, found.long().numpy()
+    return np.concatenate([known[1], known[1][:, -1:] + np.arange(1, prompt.tokens - end + 1)], axis=1)

@@ -13,6 +13,7 @@ from fovea_vlm.engine.vlm import Vlm
 from fovea_vlm.errors import FoveaError
 from fovea_vlm.kernels.dispatch import Kernels
 from workbench.checkpoints import FAMILIES, TEXT_ONLY, tiny_checkpoint
+from workbench.delta_cases import chunk_error
 from workbench.hidden import triton_hidden
 from workbench.one_step import errors_after_a_reused_prefix, errors_in_chunks_and_mixed_steps
 from workbench.parity import noise, uneven_requests
@@ -156,3 +157,8 @@ def test_the_sampling_kernel_draws_what_its_reference_draws():
         drawn.append([sampler.draw(logits, dict.fromkeys(range(4), (turn, None))).tolist() for turn in range(50)])
         assert kernels.used == {"sample": "torch" if kernels is plain else "triton"}
     assert drawn[0] == drawn[1]
+
+
+@pytest.mark.parametrize("repeated", [False, True])
+def test_the_chunked_delta_rule_equals_the_recurrence(repeated):
+    assert chunk_error("triton", "cuda", torch.bfloat16, repeated, dim=128, tokens=1100) < 0.02
