@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import folder_paths
 import torch
@@ -18,6 +19,25 @@ def register_folders() -> None:
 def model_roots() -> list[Path]:
     """Downloads go into the first."""
     return [Path(root) for root in folder_paths.get_folder_paths("LLM")]
+
+
+def encoder_roots() -> list[Path]:
+    return [Path(root) for root in folder_paths.get_folder_paths("text_encoders")]
+
+
+def comfyui_folder() -> Path:
+    """Where its code is, which --base-directory does not move."""
+    return Path(folder_paths.__file__).parent
+
+
+def files_of(clip: Any) -> list[Path]:
+    """What a CLIP was read from, as ComfyUI keeps it for making copies. A checkpoint's is one string."""
+    _, (paths, *_), *_ = getattr(clip.patcher, "cached_patcher_init", None) or (None, [[]])
+    return [Path(paths)] if isinstance(paths, str) else [Path(path) for path in paths]
+
+
+def is_patched(clip: Any) -> bool:
+    return bool(clip.patcher.patches)
 
 
 def preset_folder() -> Path:

@@ -20,8 +20,11 @@ def load_peak_gib(folder: Path, precision: str) -> float:
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    run = load(folder, precision=precision).run([Request("Describe it.", [noise(1024, 1024)], max_tokens=_TOKENS)])
+    vlm = load(folder, precision=precision)
+    vlm.weights.model.generation_config.stop_loops = False  # a GGUF has no place to say so
+    run = vlm.run([Request("Describe it.", [noise(1024, 1024)], max_tokens=_TOKENS)])
     report = run.report(list(run.in_order()))
-    if (report["precision"], report["decoder"], report["replies"][0]["tokens"]) != (precision, "fast", _TOKENS):
+    as_asked = precision in ("auto", report["precision"])
+    if not as_asked or (report["decoder"], report["replies"][0]["tokens"]) != ("fast", _TOKENS):
         raise RuntimeError(f"This was not the work to be measured: {report}")
     return (torch.cuda.max_memory_allocated() - before) / 2**30
