@@ -82,6 +82,8 @@ class Weights:
             return
         self._place = None
         self.resident.clear()
+        if "kernels" in vars(self):
+            self.kernels.workspace.release()
         tensors = list(chain(self.model.parameters(), self.model.buffers()))
         # A tensor's new memory must be of the same kind, or it fails outside inference mode.
         with torch.inference_mode(tensors[0].is_inference()), torch.no_grad():

@@ -40,10 +40,10 @@ class Sequence:
     features: dict[MediaItem, Tensor] = field(default_factory=dict)
     prefixes: dict[int, bytes] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def reach(self) -> int:
         """The cache slots and RoPE positions that it may use. A long clip's times can outrun its length."""
-        return max(len(self.ids), self.next_position) + self.prompt.max_tokens
+        return max(len(self.ids), int(self.positions.max()) + 1) + self.prompt.max_tokens
 
     @cached_property
     def next_position(self) -> int:
