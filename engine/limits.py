@@ -18,6 +18,8 @@ MAX_PRESENCE_PENALTY = 10
 MAX_PROMPT_TOKENS = 262_144
 MAX_TEXT_CHARACTERS = 1_000_000
 MAX_SCHEMA_CHARACTERS = 100_000
+MAX_PHRASES = 2000  # banned ones
+MAX_PHRASE_CHARACTERS = 200
 
 _CHOICES = {"sampling": ("model", "greedy", "custom"), "thinking": ("auto", "on", "off")}
 _WHOLE = {
@@ -33,6 +35,7 @@ _FRACTIONAL = {
     "top_p": (0, 1),
     "min_p": (0, 1),
     "repetition_penalty": (0.01, 100),
+    "presence_penalty": (0, MAX_PRESENCE_PENALTY),
 }
 
 
@@ -46,6 +49,7 @@ def validate(request: Request) -> None:
         _check_settings(question)
         _check_media(question)
     texts = [request.system_prompt, *(question.prompt for question in asked), *(t.answer for t in request.history)]
+    texts += [request.start_with, *phrases_of(request.banned_phrases), *(question.instructions for question in asked)]
     if (length := sum(map(len, texts))) > MAX_TEXT_CHARACTERS:
         raise FoveaError(f"The text has {length:,} characters; the limit is {MAX_TEXT_CHARACTERS:,}. Shorten it.")
     check_characters("".join(texts))
@@ -70,8 +74,16 @@ def typed(text: str) -> str:
     return without_editor_marks(text).strip()
 
 
+def phrases_of(banned_phrases: str | Sequence[str]) -> list[str]:
+    lines = typed(banned_phrases).splitlines() if isinstance(banned_phrases, str) else banned_phrases
+    return [phrase for phrase in map(typed, lines) if phrase]
+
+
 def _check_settings(request: Request) -> None:
-    for name in ("prompt", "system_prompt"):
+    _check_phrases(request.banned_phrases)
+    if not isinstance(request.trim, bool):
+        raise FoveaError(f"trim must be True or False, not {request.trim!r}.")
+    for name in ("prompt", "system_prompt", "instructions", "start_with"):
         if not isinstance(value := getattr(request, name), str):
             raise FoveaError(f"{name} must be text, not {type(value).__name__}.")
     if not isinstance(request.json_schema, str | dict):
@@ -85,6 +97,19 @@ def _check_settings(request: Request) -> None:
             is_number = isinstance(value, kind) and not isinstance(value, bool)
             if not (is_number and least <= value <= most):
                 raise FoveaError(f"{name} must be {wanted} from {least:,} to {most:,}, not {value!r}.")
+
+
+def _check_phrases(banned: str | Sequence[str]) -> None:
+    if not isinstance(banned, str) and not (_is_list(banned) and all(isinstance(each, str) for each in banned)):
+        raise FoveaError("banned_phrases must be text with one phrase a line, or a list of texts.")
+    phrases = phrases_of(banned)
+    if len(phrases) > MAX_PHRASES:
+        raise FoveaError(f"banned_phrases can hold {MAX_PHRASES:,} phrases, not {len(phrases):,}. Keep fewer.")
+    if len(longest := max(phrases, key=len, default="")) > MAX_PHRASE_CHARACTERS:
+        raise FoveaError(
+            f"Each of banned_phrases can have {MAX_PHRASE_CHARACTERS} characters, and {longest[:40]!r}... has "
+            f"{len(longest):,}. Put each phrase on a line of its own."
+        )
 
 
 def _check_media(request: Request) -> None:

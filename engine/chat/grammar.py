@@ -4,12 +4,14 @@ import json
 import re
 import threading
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from ...errors import FoveaError
-from ..limits import MAX_SCHEMA_CHARACTERS, typed
+from .schema import nearest_keyword, parts, referred_to, unknown_keywords, without_children
+from .vocabulary import Vocabulary
 
 # At most one space after a comma or a colon: given free whitespace, a model can spend all its tokens on it.
 # A schema's own x-guidance cannot loosen these, or its answer might not validate.
@@ -21,69 +23,17 @@ _OPTIONS: Any = {
     "lenient": False,
     "coerce_one_of": False,
 }
-_SHAPES = {"type", "properties", "items", "prefixItems", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
-_LIST_KEYWORD = re.compile(r"\$\w+|title|description|items|(min|max|additional)Items")
-_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
-_NESTED_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
-
-
-def schema_text(schema: str | dict[str, Any]) -> str:
-    """The schema on one line, or "" when there is none."""
-    try:
-        text = typed(schema) if isinstance(schema, str) else json.dumps(schema)
-        if len(text) > MAX_SCHEMA_CHARACTERS:
-            raise ValueError(f"it has {len(text):,} characters, and the limit is {MAX_SCHEMA_CHARACTERS:,}")
-        if not text:
-            return ""
-        parsed = json.loads(schema.removeprefix("\ufeff") if isinstance(schema, str) else text)
-        is_schema = _is_schema(parsed)
-        _state_types(parsed)
-        text = json.dumps(parsed, ensure_ascii=False, allow_nan=False)
-        text.encode()
-    except json.JSONDecodeError as error:
-        place = f"line {error.lineno}, column {error.colno}"
-        raise FoveaError(
-            f"json_schema is not valid JSON at {place}: {error.msg}. Give the schema with nothing round it."
-        ) from None
-    except (TypeError, ValueError, RecursionError) as error:
-        raise FoveaError(f"json_schema cannot be used: {error}.") from None
-    if not is_schema:
-        raise FoveaError(
-            "json_schema must be a JSON Schema, not an example of the answer. For instance: "
-            '{"type": "object", "properties": {"caption": {"type": "string"}}, "required": ["caption"]}'
-        )
-    return text
-
-
-def _is_schema(parsed: Any) -> bool:
-    if not isinstance(parsed, dict):
-        return False
-    shapes = _SHAPES & parsed.keys()
-    if shapes == {"items"} and isinstance(parsed["items"], list):  # more often a receipt than a schema
-        return all(map(_LIST_KEYWORD.fullmatch, parsed))
-    return bool(shapes or not parsed)
-
-
-def _state_types(schema: Any) -> None:
-    """By the standard, `properties` without a `type` also allows 1.5 and null, which its author never means."""
-    if not isinstance(schema, dict):
-        return
-    shapes = _SHAPES & schema.keys()
-    if shapes == {"properties"}:
-        schema["type"] = "object"
-    elif shapes and shapes <= {"items", "prefixItems"}:
-        schema["type"] = "array"
-    for step, child in _children(schema):
-        if step.startswith(("properties/", "items")):
-            _state_types(child)
+_VERSIONED_UUID = re.compile(r"uuid([1-8])")  # pydantic's own formats
+_MOST_NOTES = 5
 
 
 class Grammar:
     """Follows one answer."""
 
-    def __init__(self, matcher: Any, words: int) -> None:
+    def __init__(self, matcher: Any, words: int, notes: list[str]) -> None:
         self._matcher = matcher
         self._words = words
+        self.notes = notes
 
     def allowed(self) -> np.ndarray:
         from llguidance.numpy import fill_next_token_bitmask
@@ -91,6 +41,9 @@ class Grammar:
         mask = np.empty((1, self._words), np.int32)
         fill_next_token_bitmask(self._matcher, mask)
         return mask[0]
+
+    def admits(self, tokens: Sequence[int]) -> bool:
+        return bool(self._matcher.validate_tokens(list(tokens)) == len(tokens))
 
     def push(self, token: int) -> bool:
         """Whether the document is complete, so that nothing may follow."""
@@ -104,68 +57,104 @@ class Grammar:
 
 
 class Grammars:
-    """Compiles schemas for one model. Indexing its vocabulary takes a second, so the first schema does that."""
+    """Compiles schemas for one model."""
 
-    def __init__(self, tokenizer: Any, logit_width: int, stops: Sequence[int]) -> None:
-        self._tokenizer = tokenizer
-        self._logit_width = logit_width
-        self._stops = list(stops)
-        self._vocabulary: Any = None
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
         self._lock = threading.Lock()
-        self._latest: tuple[str, Any] = ("", None)  # the requests of a run share their schema
+        self._compiled = lru_cache(4)(self._compile)
 
     def start(self, schema: str) -> Grammar:
+        index = self._vocabulary.index("json_schema")
         with self._lock:
-            if self._latest[0] != schema:
-                self._latest = schema, self._compile(schema)
-            return Grammar(self._latest[1].deep_copy(), -(-self._vocabulary.vocab_size // 32))
+            matcher, notes = self._compiled(schema, index)
+            return Grammar(matcher.deep_copy(), -(-index.vocab_size // 32), notes)
 
-    def _compile(self, schema: str) -> Any:
-        try:
-            from llguidance import LLMatcher
-            from llguidance.hf import from_tokenizer
-        except ImportError as error:
-            raise FoveaError("json_schema needs llguidance: pip install llguidance") from error
-        parsed = json.loads(schema)
+    def _compile(self, text: str, index: Any) -> tuple[Any, list[str]]:
+        from llguidance import LLMatcher
+
+        schema = json.loads(text)
+        notes = [_ignored(path, key) for path, key in unknown_keywords(schema)]
+        if loosened := list(_make_enforceable(schema)):
+            more = f" and {len(loosened) - _MOST_NOTES} more" if len(loosened) > _MOST_NOTES else ""
+            notes.insert(
+                0, f"The answer is not held to this of json_schema: {', '.join(loosened[:_MOST_NOTES])}{more}."
+            )
         if mistake := _mistake(schema):
-            raise FoveaError(f"json_schema has a mistake at {_place(parsed, parsed, mistake, '#')}: {mistake}.")
-        if self._vocabulary is None:
-            width = max(self._logit_width, len(self._tokenizer))
-            try:
-                self._vocabulary = from_tokenizer(self._tokenizer, width, self._stops)
-            except ValueError as error:
-                raise FoveaError(f"json_schema does not work with this model's tokenizer: {error}") from error
-        return LLMatcher(self._vocabulary, LLMatcher.grammar_from_json_schema(schema, overrides=_OPTIONS), log_level=0)
+            path, part = _place(schema, mistake)
+            quoted = json.dumps(part, ensure_ascii=False)
+            raise FoveaError(f"json_schema has a mistake at {path}: {mistake}: `{quoted[:120]}`.")
+        grammar = LLMatcher.grammar_from_json_schema(json.dumps(schema), overrides=_OPTIONS)
+        return LLMatcher(index, grammar, log_level=0), notes[:_MOST_NOTES]
 
 
-def _mistake(schema: str) -> str:
+def _ignored(path: str, key: str) -> str:
+    hint = f' Did you mean "{nearest}"?' if (nearest := nearest_keyword(key)) else ""
+    return f'"{key}" at {path} of json_schema is no keyword, so it has no effect.{hint}'
+
+
+def _make_enforceable(schema: dict[str, Any]) -> Iterator[str]:
+    """Rewrite what pydantic writes and llguidance refuses. Yields each rule that had to be dropped."""
+    for path, part in parts(schema):
+        if not isinstance(part, dict):
+            continue
+        if part.pop("uniqueItems", False):
+            yield f"uniqueItems at {path}"
+        if (names := part.pop("propertyNames", None)) is not None and not _list_names(schema, part, names):
+            yield f"propertyNames at {path}"
+        if isinstance(form := part.get("format"), str) and not _knows_format(form):
+            del part["format"]
+            if uuid := _VERSIONED_UUID.fullmatch(form):
+                part["pattern"] = "^H{8}-H{4}-VH{3}-[89ab]H{3}-H{12}$".replace("H", "[0-9a-f]").replace("V", uuid[1])
+            else:
+                yield f'format "{form}" at {path}'
+
+
+def _list_names(root: dict[str, Any], part: dict[str, Any], names: Any) -> bool:
+    """Turn a choice of keys into optional properties, if that is all the part says about its keys."""
+    if not isinstance(names, dict) or part.keys() & {"properties", "patternProperties"}:
+        return False
+    names = referred_to(root, names.get("$ref")) or names
+    keys = names.get("enum", [names.get("const")]) if isinstance(names, dict) else None
+    if not isinstance(keys, list) or not all(isinstance(key, str | int) for key in keys):
+        return False
+    values = json.dumps(part.get("additionalProperties", True))
+    if "propertyNames" in values:  # each level would multiply the copies
+        return False
+    part |= {"properties": {str(key): json.loads(values) for key in keys}, "additionalProperties": False}
+    return True
+
+
+@lru_cache(64)
+def _knows_format(form: str) -> bool:
+    return not _mistake({"type": "string", "format": form})
+
+
+def _mistake(schema: Any) -> str:
     from llguidance import LLMatcher
 
     try:
-        grammar = LLMatcher.grammar_from_json_schema(schema, overrides=_OPTIONS)
+        grammar = LLMatcher.grammar_from_json_schema(json.dumps(schema), overrides=_OPTIONS)
     except ValueError as error:
         return _first_line(str(error))
     failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
     return _first_line(messages[0]) if failed else ""
 
 
-def _place(root: dict[str, Any], schema: Any, mistake: str, path: str) -> str:
-    """llguidance seldom says where. The place is the innermost schema that has the same mistake on its own."""
-    shared = {key: root[key] for key in ("$defs", "definitions") if key in root}
-    for step, child in _children(schema):
-        if _mistake(json.dumps(shared | child if isinstance(child, dict) else {"allOf": [child]})) == mistake:
-            return _place(root, child, mistake, f"{path}/{step}")
-    return path
-
-
-def _children(schema: Any) -> Iterator[tuple[str, Any]]:
-    for key, value in schema.items() if isinstance(schema, dict) else ():
-        if key in _NAMED_SCHEMAS and isinstance(value, dict):
-            yield from ((f"{key}/{name}", child) for name, child in value.items())
-        elif key in _NESTED_SCHEMAS and isinstance(value, list):
-            yield from ((f"{key}/{index}", child) for index, child in enumerate(value))
-        elif key in _NESTED_SCHEMAS:
-            yield key, value
+def _place(root: dict[str, Any], mistake: str) -> tuple[str, Any]:
+    """llguidance seldom says where. The place is the innermost part whose own keywords have the same mistake."""
+    for path, part in reversed(list(parts(root))):
+        if not isinstance(part, dict):
+            alone = {"allOf": [part]}
+        elif "oneOf" in part and "oneOf" in mistake:  # whether its choices overlap depends on all of them
+            alone = {key: root[key] for key in ("$defs", "definitions") if key in root} | part
+        else:
+            alone = without_children(part)
+            if referred_to(root, part.get("$ref")) is not None:
+                del alone["$ref"]
+        if _mistake(alone) == mistake:
+            return path, part
+    return "#", root
 
 
 def _first_line(message: str) -> str:

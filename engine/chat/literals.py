@@ -51,6 +51,15 @@ class Literals:
         inputs["input_ids"][0, places.repeat_interleave(repeats)] = pieces
         return inputs
 
+    def encode(self, text: str) -> list[int]:
+        """The tokens of text that goes through no template."""
+        if not text:
+            return []
+        first, *rest = self._tokenizer(self._pattern.split(text), add_special_tokens=False)["input_ids"]
+        for control, plain in zip(self._pattern.findall(text), rest, strict=True):
+            first += self._spelling(control) + plain
+        return list(first)
+
     def _spelling(self, token: str) -> list[int]:
         halves = self._tokenizer([token[:1], token[1:]], add_special_tokens=False)["input_ids"]
         return [piece for half in halves for piece in half]

@@ -15,12 +15,15 @@ from ..loading.weights import tokenizer_of
 from ..media.budget import MEGAPIXEL, Budget, Size
 from ..media.pixels import Pixels
 from ..request import Clip, Request
-from .answer import Answer, Vocabulary
-from .grammar import Grammars, schema_text
+from .answer import Answer
+from .grammar import Grammars
 from .literals import Literals
 from .prompt_media import Media, Part, Scaling, text_part
+from .schema import schema_text
 from .template import Message, Template
 from .thinking import Thinking
+from .vocabulary import Vocabulary
+from .wording import Wording, Wordings
 
 # Some releases leave their end of turn out of their generation config, or ship none.
 _ENDS_OF_TURN = ("<|im_end|>", "<|endoftext|>", "<end_of_turn>", "<turn|>", "<end_of_utterance>")
@@ -38,6 +41,7 @@ class Prompt:
     images: list[Pixels]
     thinks: bool  # the prompt ends inside the reasoning
     schema: str
+    wording: Wording
     notes: list[str]
     video_scaling: Scaling | None  # what is left to do, where a compact prompt holds its video as bytes
     system_tokens: int  # about where a long system prompt ends, or 0
@@ -54,23 +58,25 @@ class Prompter:
         self._hears = getattr(config, "audio_config", None) is not None and hasattr(processor, "audio_ms_per_token")
         decoder = config.get_text_config(decoder=True)
         self._context = getattr(decoder, "max_position_embeddings", None) or MAX_PROMPT_TOKENS
-        tokenizer("")  # drops any padding that was saved with it, which threads must not do at once
+        tokenizer("")  # drops any padding or truncation that was saved with it, which threads must not do at once
         self._template = Template(processor, tokenizer, self._family)
         self._thinking = Thinking(tokenizer, self._template, self._family)
         self._literals = Literals(tokenizer, f"{self._template.source} {tokenizer.bos_token} {tokenizer.eos_token}")
         self.stops = _stop_tokens(tokenizer, generation_config, decoder.vocab_size)
-        listed = getattr(generation_config, "suppress_tokens", None) or ()
-        suppressed = frozenset(token for token in listed if token < decoder.vocab_size)
-        self._vocabulary = Vocabulary(tokenizer, decoder.vocab_size, frozenset(self.stops), self._thinking, suppressed)
+        self._generation_config = generation_config
+        self._vocabulary = Vocabulary(tokenizer, decoder.vocab_size, self.stops, self._thinking, generation_config)
+        self._wordings = Wordings(self._vocabulary, self._literals, self._template.answers_after_space)
         self._system_tokens = lru_cache(4)(lambda head: len(tokenizer.encode(head, add_special_tokens=False)) - 1)
-        self._grammars = Grammars(tokenizer, decoder.vocab_size, self.stops)
+        self._grammars = Grammars(self._vocabulary)
 
     def build(self, request: Request, compact: bool = False) -> Prompt:
         """The inputs of a compact prompt lack its images, which the fast decoder prepares on the device."""
         self._check(request)
         thinks = self._thinking.wanted(request.thinking)
-        if schema := schema_text(request.json_schema):
-            self._grammars.start(schema)  # refuses a bad one before any image is read
+        schema = schema_text(request.json_schema)
+        wording = self._wordings.of(request, is_json=bool(schema))
+        if schema and not self._grammars.start(schema).admits(wording.opening):  # refused before any image is read
+            raise FoveaError(f"No answer under json_schema can begin with {request.start_with!r}. Empty start_with.")
         budget = self._budget(request)
         media = Media(budget, self._check_room, compact)
         hidden: list[str] = []
@@ -86,7 +92,7 @@ class Prompter:
         tokens = inputs["input_ids"].shape[1]
         self._check_room(tokens)
         notes = [
-            *self._template.notes(system),
+            *self._template.notes(system, bool(media.frames)),
             *self._thinking.notes(thinks),
             *(budget.notes() if media.frames else ()),
             *media.notes,
@@ -104,6 +110,7 @@ class Prompter:
             images=media.images,
             thinks=thinks,
             schema=schema,
+            wording=wording,
             notes=notes,
             video_scaling=media.video_scaling,
             system_tokens=self._system_tokens(text.partition(system)[0] + system) if len(system) > _LONG_SYSTEM else 0,
@@ -116,7 +123,7 @@ class Prompter:
         texts = [request.system_prompt, *(turn.answer for turn in request.history)]
         tokens = 0
         for question in _questions(request):
-            texts += [question.prompt, str(question.json_schema)]
+            texts += [question.prompt, question.instructions, str(question.json_schema)]
             tokens += 32
             for image in question.images:
                 size = image.size if isinstance(image, Image) and min(image.size) else large
@@ -130,7 +137,10 @@ class Prompter:
 
     def answer(self, prompt: Prompt) -> Answer:
         grammar = self._grammars.start(prompt.schema) if prompt.schema else None
-        return Answer(self._vocabulary, prompt.request, prompt.max_tokens, prompt.thinks, grammar)
+        stops_loops = getattr(self._generation_config, "stop_loops", True)
+        return Answer(
+            self._vocabulary, prompt.request, prompt.max_tokens, prompt.thinks, grammar, prompt.wording, stops_loops
+        )
 
     def _check(self, request: Request) -> None:
         validate(request)
@@ -157,7 +167,7 @@ class Prompter:
         return (kind if fits else Budget)(self._processor, round(request.max_megapixels * MEGAPIXEL))
 
     def _question(self, request: Request, media: Media, hidden: list[str]) -> list[Part]:
-        text = typed(request.prompt)
+        text = f"{typed(request.prompt)}\n\n{typed(request.instructions)}".strip()
         if "json" not in text.lower() and (schema := schema_text(request.json_schema)):
             # The grammar only forbids tokens. To choose well among the rest, the model has to read the schema.
             text = f"{text}\n\nAnswer in JSON, following this schema: {schema}".lstrip()
@@ -167,7 +177,8 @@ class Prompter:
 
     def _process(self, text: str, media: Media) -> dict[str, Tensor]:
         start = self._tokenizer.bos_token
-        options: dict[str, Any] = {"add_special_tokens": not (start and text.startswith(start)), "padding": False}
+        options: dict[str, Any] = {"add_special_tokens": not (start and text.startswith(start))}
+        options |= {"padding": False, "truncation": False, "max_length": None}  # whatever the tokenizer was saved with
         if self._processor is not self._tokenizer:
             options = {"text_kwargs": options}
         try:

@@ -11,16 +11,19 @@ from ..request import Request
 
 def sampling_for(request: Request, thinks: bool, model: Any, journal: Journal) -> Sampling:
     if request.sampling == "greedy":
-        return Sampling()
-    if request.sampling == "custom":
-        return replace(_numbers(request, samples=True), seed=request.seed)
-    samples = bool(model.generation_config.do_sample)
+        return Sampling(presence_penalty=request.presence_penalty)
+    chosen = _numbers(request, samples=True) if request.sampling == "custom" else _makers(model, thinks, journal)
+    return replace(chosen, seed=request.seed, presence_penalty=request.presence_penalty or chosen.presence_penalty)
+
+
+def _makers(model: Any, thinks: bool, journal: Journal) -> Sampling:
+    family, samples = family_of(model.config), bool(model.generation_config.do_sample)
     chosen = _numbers(model.generation_config, samples)
-    if advice := family_of(model.config).sampling_advice(chosen, samples, thinks):
+    if advice := family.sampling_advice(chosen, samples, thinks):
         chosen, reason = advice
-        numbers = f"temperature {chosen.temperature}, top_p {chosen.top_p}, top_k {chosen.top_k}"
-        journal.note(f"{reason}: {numbers}, with no presence penalty.")
-    return replace(chosen, seed=request.seed)
+        journal.note(f"{reason}: temperature {chosen.temperature}, top_p {chosen.top_p}, top_k {chosen.top_k}.")
+    presence = getattr(model.generation_config, "presence_penalty", None)
+    return replace(chosen, presence_penalty=presence or 0.0)
 
 
 def _numbers(source: Any, samples: bool) -> Sampling:

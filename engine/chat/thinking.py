@@ -3,7 +3,7 @@
 from typing import Any
 
 from ...errors import FoveaError
-from ..families.family import Family
+from ..families.family import THINK_TAGS, Family
 from .prompt_media import text_part
 from .template import Template
 
@@ -14,16 +14,16 @@ class Thinking:
     def __init__(self, tokenizer: Any, template: Template, family: Family) -> None:
         added = tokenizer.added_tokens_encoder
         self.markup = next((each for each in family.reasoning if each.start in added and each.end in added), None)
-        self.start: int | None = None
-        self.end: int | None = None
-        self.before_end: list[int] = []
-        self.after_end: list[int] = []
+        # A fine-tune may spell its marks out, in a tokenizer that has no tokens for them.
+        self.written = written = self.markup or THINK_TAGS
+        self.start: int | None = added.get(written.start)
+        self.after_end: list[int] = tokenizer.encode(written.after_end, add_special_tokens=False)
+        self.closing = tokenizer.encode(written.before_end + written.end, add_special_tokens=False) + self.after_end
+        special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+        self._never_text = special & {written.start, written.end}
         self.possible = self._has_switch = self._by_default = False
         if self.markup is None:
             return
-        self.start, self.end = added[self.markup.start], added[self.markup.end]
-        self.before_end = tokenizer.encode(self.markup.before_end, add_special_tokens=False)
-        self.after_end = tokenizer.encode(self.markup.after_end, add_special_tokens=False)
         question = [("user", [text_part("Hello")])]
         unset = template.render("", question)
         on, off = (template.render("", question, enable_thinking=switch) for switch in (True, False))
@@ -48,6 +48,22 @@ class Thinking:
         if thinks:
             return self.markup.start + self.markup.label
         return self.markup.before_end + self.markup.end + self.markup.after_end
+
+    def split(self, text: str, began_thinking: bool, ended: bool) -> tuple[str, str]:
+        """The reasoning and the answer in what a model wrote. It may open its reasoning itself, or only close it."""
+        marks, text = self.written, text.lstrip()
+        opens = text.startswith(marks.start)
+        if opens:
+            text = f"{text.removeprefix(marks.start)}\n".removeprefix(marks.label)
+        reasoning, closes, answer = text.partition(marks.end)
+        if not (began_thinking or opens):
+            if not closes or marks.start in reasoning:  # it speaks of the marks
+                reasoning, answer = "", text
+            elif ended and not answer.strip():  # a stray mark after the answer
+                reasoning, answer = "", reasoning
+        for mark in self._never_text:
+            answer = answer.replace(mark, "")
+        return reasoning.strip(), answer.strip()
 
     def notes(self, thinks: bool) -> list[str]:
         if self._by_default and not self._has_switch and not thinks:

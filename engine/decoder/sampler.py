@@ -23,6 +23,7 @@ class Sampling:
     min_p: float = 0.0
     repetition_penalty: float = 1.0
     seed: int = 0
+    presence_penalty: float = 0.0  # taken off the logit of each token that the answer already has
 
     def uniform(self, position: int) -> float:
         """A number in [0, 1) that depends on nothing but the seed and the token's place in its answer."""
@@ -45,16 +46,20 @@ class Sampler:
         self._seen = torch.zeros(rows, vocabulary, dtype=torch.uint8, device=device)
         self._scratch = reference.scratch_for(rows, vocabulary, device)
         self._samplings = [Sampling()] * rows
+        self._masks: list[np.ndarray | None] = [None] * rows  # those in `_allowed`: a row's seldom changes
         for row in range(rows):
             self.configure(row, Sampling())
 
     def configure(self, row: int, sampling: Sampling, prompt: Tensor | None = None) -> None:
         self._samplings[row] = sampling
         top_k = min(sampling.top_k or self._vocabulary, self._vocabulary)
-        values = sampling.temperature, top_k, sampling.top_p, sampling.min_p, sampling.repetition_penalty, 0, 0
-        self._host_settings.numpy()[row, : reference.MASKED + 1] = values
+        values = sampling.temperature, top_k, sampling.top_p, sampling.min_p, sampling.repetition_penalty
+        self._host_settings.numpy()[row] = *values, 0, 0, sampling.presence_penalty
+        if sampling.repetition_penalty != 1 or sampling.presence_penalty:
+            self._seen[row].zero_()
         if prompt is not None and sampling.repetition_penalty != 1:
-            self._seen[row].zero_().index_fill_(0, upload(prompt[prompt < self._vocabulary], self._seen.device), 1)
+            tokens = upload(prompt[prompt < self._vocabulary], self._seen.device)
+            self._seen[row].index_fill_(0, tokens, reference.IN_PROMPT)
 
     def move(self, source: int, target: int) -> None:
         """Let an answer go on in another row."""
@@ -65,15 +70,17 @@ class Sampler:
 
     def draw(self, logits: Tensor, rows: Mapping[int, tuple[int, np.ndarray | None]]) -> Tensor:
         """Start drawing a token for each row, given its position and the bits of its allowed tokens."""
-        count, settings = len(logits), self._host_settings.numpy()
+        count, settings, changed = len(logits), self._host_settings.numpy(), []
         for row, (position, allowed) in rows.items():
             settings[row, reference.UNIFORM] = self._samplings[row].uniform(position)
             settings[row, reference.MASKED] = allowed is not None
-            if allowed is not None:
-                self._host_allowed.numpy()[row] = allowed
+            if allowed is not None and allowed is not self._masks[row]:
+                self._host_allowed.numpy()[row] = self._masks[row] = allowed
+                changed.append(row)
         self._settings.copy_(self._host_settings, non_blocking=True)
-        if settings[:, reference.MASKED].any():
-            self._allowed[:count].copy_(self._host_allowed[:count], non_blocking=True)
+        if changed:
+            span = slice(min(changed), max(changed) + 1)
+            self._allowed[span].copy_(self._host_allowed[span], non_blocking=True)
 
         widest = int(settings[:count, reference.TOP_K].max())
         given = logits, self._settings[:count], self._allowed[:count], self._seen[:count]

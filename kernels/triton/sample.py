@@ -6,7 +6,8 @@ from torch import Tensor
 
 from ..reference import sample as reference
 
-TEMPERATURE, TOP_K, TOP_P, MIN_P, PENALTY, UNIFORM, MASKED = map(tl.constexpr, range(reference.MASKED + 1))
+TEMPERATURE, TOP_K, TOP_P, MIN_P, PENALTY, UNIFORM, MASKED, PRESENCE = map(tl.constexpr, range(reference.COLUMNS))
+IN_ANSWER = tl.constexpr(reference.IN_ANSWER)
 COLUMNS, CANDIDATES, BLOCK = map(tl.constexpr, (reference.COLUMNS, reference.MOST_CANDIDATES, reference.BLOCK))
 LOWEST = tl.constexpr(-(2**63) + 1)
 LAST = tl.constexpr(0x7FFFFFFF)
@@ -19,10 +20,11 @@ def _ranks(given: tl.tuple, row: tl.tensor, block: tl.tensor, VOCABULARY: tl.con
     token = block * BLOCK + tl.arange(0, BLOCK)
     inside = token < VOCABULARY
     raw = tl.load(logits + row * VOCABULARY + token, mask=inside, other=0.0).to(tl.float32)
-    repeated = tl.load(seen + row * VOCABULARY + token, mask=inside, other=0) != 0
+    met = tl.load(seen + row * VOCABULARY + token, mask=inside, other=0)
     words = tl.load(allowed + row * ((VOCABULARY + 31) // 32) + (token >> 5), mask=inside, other=0)
     penalty = tl.load(settings + row * COLUMNS + PENALTY)
-    score = tl.where(repeated, tl.where(raw < 0, raw * penalty, raw / penalty), raw)
+    score = tl.where(met != 0, tl.where(raw < 0, raw * penalty, raw / penalty), raw)
+    score = tl.where(met == IN_ANSWER, score - tl.load(settings + row * COLUMNS + PRESENCE), score)
     words |= tl.load(settings + row * COLUMNS + MASKED).to(tl.int32) - 1  # all ones in a row without a mask
     barred = (words >> (token & 31)) & 1 == 0
     score = tl.where(raw != raw, float("inf"), tl.where(barred, float("-inf"), score))
@@ -69,7 +71,7 @@ def _draw(given: tl.tuple, bests: tl.tensor, picked: tl.tensor, VOCABULARY: tl.c
     passed = (tl.cumsum(mass) <= tl.load(own + UNIFORM) * tl.sum(mass)) & (mass > 0)
     choice = tl.maximum(tl.minimum(tl.sum(passed.to(tl.int32)), tl.sum((mass > 0).to(tl.int32)) - 1), 0)
     token = tl.sum(tl.where(place == choice, ranked & LAST, 0)) ^ LAST
-    tl.store(seen + row * VOCABULARY + token, 1)
+    tl.store(seen + row * VOCABULARY + token, IN_ANSWER)
     tl.store(picked + 2 * row, token)
     tl.store(picked + 2 * row + 1, (tl.abs(_score(first)) == float("inf")).to(tl.int64))
 

@@ -13,6 +13,11 @@ from fovea_vlm.errors import FoveaError
 
 MISSING = "no such image.png"
 BAD = {
+    "instructions": [None, 1],
+    "start_with": [None, ["A"]],
+    "banned_phrases": [None, [1], ["x"] * 2001, "x" * 201],
+    "presence_penalty": [-1, 11, float("nan"), "1"],
+    "trim": ["no", None],
     "prompt": [None, b"bytes"],
     "system_prompt": [3],
     "images": [MISSING, Image.new("RGB", (1, 1)), None],

@@ -93,3 +93,35 @@ def test_the_three_choices():
     assert chosen(Request(sampling="custom", temperature=0), maker) == Sampling()
     maker.do_sample = None
     assert chosen(Request(), maker) == Sampling(repetition_penalty=1.05)
+
+
+def test_the_presence_penalty_is_taken_once_from_tokens_of_the_answer_alone():
+    sampler, logits = Sampler(Kernels(torch.device("cpu")), 2, 4), torch.tensor([[5.0, 4.5, 4.2, 0]] * 2)
+
+    def drawn(row, count):
+        tokens = []
+        for position in range(count):
+            sampler.draw(logits, {row: (position, None)})
+            tokens.append(sampler.fetch()[row])
+        return tokens
+
+    for _ in range(2):  # the row forgets its last answer
+        sampler.configure(1, Sampling(repetition_penalty=1.01, presence_penalty=1), torch.tensor([0]))
+        assert drawn(1, 2) == [0, 1]
+    sampler.move(1, 0)
+    assert drawn(0, 3) == [2, 0, 0]
+
+
+def test_a_row_follows_its_masks_as_they_change_and_come_back():
+    sampler, masks = Sampler(Kernels(torch.device("cpu")), 3, 4), [np.array([bit], np.int32) for bit in (2, 4)]
+    for turns in ([0, 1, None], [0, 0, 1], [None, 0, 1], [0, 1, 1]):
+        rows = {row: (0, None if turn is None else masks[turn]) for row, turn in enumerate(turns)}
+        sampler.draw(torch.zeros(3, 4), rows)
+        assert sampler.fetch() == [0 if turn is None else turn + 1 for turn in turns]
+
+
+def test_a_presence_penalty_holds_under_every_choice_and_replaces_the_makers():
+    maker = generation.GenerationConfig(do_sample=True, presence_penalty=0.5)
+    for choice in ("model", "greedy", "custom"):
+        assert chosen(Request(sampling=choice, presence_penalty=2), maker).presence_penalty == 2
+        assert chosen(Request(sampling=choice), maker).presence_penalty == (0.5 if choice == "model" else 0)
