@@ -1,17 +1,29 @@
 """The loader node."""
 
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from comfy_api.latest import io
 
 from ..engine.hub.catalogue import CATALOGUE, DEFAULT_MODEL
-from ..engine.hub.model_folders import local_models
+from ..engine.hub.model_files import kind_of, local_files
 from ..engine.loading.precision_names import PRECISIONS
 from ..errors import FoveaError
 from ..patches.attention.names import CHOICES
-from .comfy_internals import capacity, default_device, make_room, model_roots, watch_for_cancel
+from .comfy_internals import (
+    capacity,
+    comfyui_folder,
+    default_device,
+    encoder_roots,
+    files_of,
+    is_patched,
+    make_room,
+    model_roots,
+    watch_for_cancel,
+)
 from .display import panel
 from .inputs import VlmWire
 from .live import Live
@@ -19,24 +31,28 @@ from .residency import manage
 from .revisions import remember, revision
 from .versions import library_problem
 
+_PATCHED = "The clip was read from its file, without the LoRAs that other nodes put on it."
+
 
 class FoveaLoadModel(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        models = [*local_models(model_roots()), *(release.hub_id for release in CATALOGUE)]
+        local = local_files(model_roots(), encoder_roots())
+        models = [*local.models, *(release.hub_id for release in CATALOGUE)]
         return io.Schema(
             node_id="FoveaLoadModel",
             display_name="Fovea Load Model",
             category="Fovea",
             description=library_problem() or "Loads a vision-language model, and downloads it the first time.",
-            search_aliases=["qwen", "gemma", "vlm", "llm"],
+            search_aliases=["qwen", "gemma", "joycaption", "gguf", "vlm", "llm"],
             has_intermediate_output=True,  # so that its warnings come back when it is cached
             inputs=[
                 io.Combo.Input(
                     "model",
                     options=list(dict.fromkeys(models)),
                     default=DEFAULT_MODEL,
-                    tooltip="Your folders under models/LLM, then releases to download. The help page has their sizes.",
+                    tooltip="Your folders and GGUF files under models/LLM, ComfyUI's text encoders, then releases to "
+                    "download. The help page has their sizes.",
                 ),
                 io.Combo.Input(
                     "attention",
@@ -47,7 +63,8 @@ class FoveaLoadModel(io.ComfyNode):
                 io.Combo.Input(
                     "precision",
                     options=list(PRECISIONS),
-                    tooltip="auto takes the best that fits the GPU. int8 and int4 need less VRAM and decode faster.",
+                    tooltip="auto takes the best that fits the GPU. int8, int4 and fp8 need less VRAM and decode "
+                    "faster. Leave it at auto for a file that is already quantised.",
                 ),
                 io.Combo.Input(
                     "vision_attention",
@@ -77,7 +94,37 @@ class FoveaLoadModel(io.ComfyNode):
                     "hub_id",
                     default="",
                     advanced=True,
-                    tooltip="Any other model on Hugging Face, as owner/name. It replaces `model`.",
+                    tooltip="Any other model on Hugging Face, as owner/name, or owner/name:Q4_K_M for a GGUF. "
+                    "It replaces `model`.",
+                ),
+                io.Clip.Input(
+                    "clip",
+                    optional=True,
+                    tooltip="A Qwen or Gemma text encoder from Load CLIP. Its file is loaded in place of `model`.",
+                ),
+                io.Combo.Input(
+                    "mmproj",
+                    options=["auto", *local.mmprojs],
+                    optional=True,
+                    advanced=True,
+                    tooltip="The vision encoder of a GGUF model. auto takes the one that lies beside it.",
+                ),
+                io.Combo.Input(
+                    "lora",
+                    options=["none", *local.loras],
+                    optional=True,
+                    advanced=True,
+                    tooltip="A PEFT adapter's folder under models/LLM. It is merged while the model loads.",
+                ),
+                io.Float.Input(
+                    "lora_strength",
+                    default=1.0,
+                    min=-10.0,
+                    max=10.0,
+                    step=0.05,
+                    optional=True,
+                    advanced=True,
+                    tooltip="1 is the adapter as it was trained. Changing this loads the model again.",
                 ),
             ],
             outputs=[VlmWire.Output("vlm", tooltip="The model, for the other Fovea nodes.")],
@@ -85,14 +132,16 @@ class FoveaLoadModel(io.ComfyNode):
         )
 
     @classmethod
-    def validate_inputs(cls, model: str, device: str) -> bool:
+    def validate_inputs(cls, model: str, device: str, mmproj: str = "auto", lora: str = "none") -> bool:
         # These lists differ between machines. Loading says what is missing far better than "value not in list".
         return True
 
     @classmethod
-    def fingerprint_inputs(cls, model: str | None, hub_id: str | None, **_: Any) -> int:
+    def fingerprint_inputs(
+        cls, model: str | None, hub_id: str | None, mmproj: str | None = "auto", lora: str | None = "none", **_: Any
+    ) -> int:
         """An input that is wired in is None here."""
-        return revision((hub_id or "").strip() or model or "")
+        return revision(((hub_id or "").strip() or model, mmproj, lora))
 
     @classmethod
     def execute(
@@ -105,16 +154,22 @@ class FoveaLoadModel(io.ComfyNode):
         device: str,
         strict: bool,
         hub_id: str,
+        clip: Any = None,
+        mmproj: str = "auto",
+        lora: str = "none",
+        lora_strength: float = 1.0,
     ) -> io.NodeOutput:
         if problem := library_problem():
             raise FoveaError(problem)
         from ..engine.hub import resolve as hub
         from ..engine.loading.devices import resolve_device
+        from ..engine.loading.formats import companions_named
         from ..engine.loading.load import load_weights
         from ..engine.loading.precision import plan
         from ..engine.vlm import Vlm
 
         name = hub_id.strip() or model
+        choice = name, mmproj, lora
         place = default_device() if device == "auto" else resolve_device(device)
         live = Live(cls.hidden.unique_id)
 
@@ -122,17 +177,22 @@ class FoveaLoadModel(io.ComfyNode):
             if live.due():
                 live.show(f"Downloading {name}: {done / 1e9:.2f} of {total / 1e9:.2f} GB", done, total)
 
-        room = capacity(place)
-        folder = hub.resolve(
-            name, model_roots(), check=lambda config: plan(config, precision, place, room), progress=show_download
-        )
-        remember(name, folder)
+        room, roots, encoders = capacity(place), model_roots(), encoder_roots()
+        companions = replace(companions_named(mmproj, lora, lora_strength, roots, encoders), comfyui=comfyui_folder())
+        if clip is None:
+            check = partial(plan, precision=precision, device=place, capacity=room, companions=companions)
+            path = hub.resolve(name, roots, encoder_roots=encoders, check=check, progress=show_download)
+        else:
+            path = _file_of(clip)
+            name = path.name
+        remember(choice, [path, *filter(None, (companions.mmproj, companions.lora))])
         live.show(f"Loading {name}", 0, 1)
         weights = load_weights(
-            folder,
+            path,
             name=name,
             precision=precision,
             device=place,
+            companions=companions,
             capacity=room,
             make_room=partial(make_room, place),
             watch=watch_for_cancel,
@@ -140,4 +200,15 @@ class FoveaLoadModel(io.ComfyNode):
         vlm = Vlm(weights, attention=attention, vision_attention=vision_attention, decoder=decoder, strict=strict)
         manage(vlm, place)
         summary = f"{weights.precision} · {weights.nbytes / 2**30:.1f} GiB · {place}"
-        return io.NodeOutput(vlm, ui=panel([], summary, weights.notes))
+        notes = [*weights.notes, *([_PATCHED] if clip is not None and is_patched(clip) else [])]
+        return io.NodeOutput(vlm, ui=panel([], summary, notes))
+
+
+def _file_of(clip: Any) -> Path:
+    if not (files := files_of(clip)):
+        raise FoveaError(
+            "The loader of this clip does not say which file it read. Unwire it, and choose that file as model: "
+            "the files in models/text_encoders are listed there."
+        )
+    # LTX-2's loader reads two. If none is ours, loading the first says why.
+    return next((file for file in files if kind_of(file) == "model"), files[0])

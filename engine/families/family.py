@@ -11,6 +11,7 @@ from ...patches.attention.patch import Adapters
 from ..decoder.layers import Layer
 from ..decoder.sampler import Sampling
 from ..media.budget import Budget
+from .blueprint import Blueprint
 from .reader import Reader
 
 
@@ -39,6 +40,7 @@ THINK_TAGS = ReasoningMarkup("<think>", "", "</think>", before_end="\n", after_e
 class Family:
     model_types: tuple[str, ...] = ()
     text_only: tuple[str, ...] = ()  # those of its types that load as language models
+    includes: Callable[[Any], bool] = lambda _: True  # given a config, where its types are also others'
     read_layer: Callable[[Reader, int], Layer] | None = None  # None leaves it to transformers' `generate`
     norm_style: Style = "round_first"
     adapters: Adapters = Adapters()  # noqa: RUF009
@@ -46,6 +48,8 @@ class Family:
     reasoning: tuple[ReasoningMarkup, ...] = (THINK_TAGS,)  # the first that its tokenizer knows is used
     boxes: BoxConvention | None = None
     unsafe_dtypes: tuple[torch.dtype, ...] = ()
+    overflows_in_fp16: str = ""  # the path of a vision encoder that does, beside a language model that does not
+    blueprint: Blueprint | None = None  # its GGUF files and ComfyUI's text encoders
     tuned_to_chat: bool = True  # so a missing template is worth a note
     places_images: bool = False  # its processor adds the image tokens to bare text
     needs_image: bool = False

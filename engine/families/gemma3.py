@@ -12,6 +12,7 @@ from ..decoder.step import ImageSight
 from ..media.budget import MEGAPIXEL, Budget, Size, reduced
 from ..request import Request
 from .family import BoxConvention, Family
+from .gemma3_files import GEMMA3_FILES
 from .reader import Reader
 
 
@@ -59,6 +60,7 @@ GEMMA3 = Family(
     norm_style="one_plus",
     adapters=Adapters(siglip_forward),
     budget=FixedBudget,
+    blueprint=GEMMA3_FILES,
     boxes=BoxConvention(DETECT + " A box is [y1, x1, y2, x2], from 0 to 1000.", "box_2d", True, caveat=_UNSHOWN),
     unsafe_dtypes=(torch.float16,),
 )

@@ -17,6 +17,7 @@ from ..decoder.step import ImageSight
 from ..media.budget import MEGAPIXEL, Budget, Frames, Size, reduced
 from . import gemma3
 from .family import BoxConvention, Family, ReasoningMarkup
+from .gemma4_files import GEMMA4_FILES
 from .reader import Reader
 
 
@@ -117,10 +118,12 @@ class SoftTokenBudget(Budget):
 
 GEMMA4 = Family(
     ("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"),
+    text_only=("gemma4_text",),
     read_layer=read_layer,
     norm_style="round_last",
     adapters=Adapters(gemma4_forward),
     budget=SoftTokenBudget,
+    blueprint=GEMMA4_FILES,
     reasoning=(ReasoningMarkup("<|channel>", "thought\n", "<channel|>"),),
     boxes=BoxConvention(gemma3.DETECT, "box_2d", y_first=True),
     unsafe_dtypes=(torch.float16,),

@@ -11,6 +11,7 @@ from ..decoder.feed_forward import Experts
 from ..decoder.layers import Layer
 from ..media.budget import Budget, Size, resized
 from .family import Family
+from .llama_files import LLAMA_FILES, SMOLVLM_FILES
 from .reader import Declined, Reader
 
 
@@ -64,5 +65,11 @@ class TileBudget(Budget):
         return []
 
 
-LLAMA = Family(("llama",), read_layer=read_layer)
-SMOLVLM = Family(("idefics3", "smolvlm"), read_layer=read_layer, adapters=Adapters(siglip_forward), budget=TileBudget)
+LLAMA = Family(("llama",), text_only=("llama",), blueprint=LLAMA_FILES, read_layer=read_layer)
+SMOLVLM = Family(
+    ("idefics3", "smolvlm"),
+    read_layer=read_layer,
+    adapters=Adapters(siglip_forward),
+    budget=TileBudget,
+    blueprint=SMOLVLM_FILES,
+)

@@ -14,6 +14,7 @@ from ...patches.vision.qwen import qwen_forward
 from ..media.budget import Budget, Frames, Size, reduced, resized
 from .family import BoxConvention, Family
 from .llama import read_layer
+from .qwen_files import QWEN2_5_FILES, QWEN2_FILES
 
 
 class QwenBudget(Budget):
@@ -97,5 +98,12 @@ QWEN2 = Family(
     budget=QwenBudget,
     boxes=BoxConvention(LOCATE + " A box is [x1, y1, x2, y2], from 0 to 1000.", "bbox_2d", caveat=_MARKUP),
     foreign_files=_foreign_files,
+    blueprint=QWEN2_FILES,
 )
-QWEN2_5 = replace(QWEN2, model_types=("qwen2_5_vl",), boxes=BoxConvention(LOCATE, "bbox_2d", seen_pixels=True))
+QWEN2_5 = replace(
+    QWEN2,
+    model_types=("qwen2_5_vl",),
+    boxes=BoxConvention(LOCATE, "bbox_2d", seen_pixels=True),
+    blueprint=QWEN2_5_FILES,
+    overflows_in_fp16="model.visual",
+)

@@ -10,6 +10,7 @@ from ..decoder.layers import Layer
 from ..decoder.sampler import Sampling
 from .llama import read_experts
 from .qwen3 import GUIDE, QWEN3, advice
+from .qwen3_5_files import QWEN3_5_FILES
 from .reader import Reader
 
 
@@ -52,4 +53,12 @@ def _advice(own: Sampling, samples: bool, thinks: bool) -> tuple[Sampling, str] 
 
 
 _TYPES = "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"
-QWEN3_5 = replace(QWEN3, model_types=_TYPES, read_layer=read_layer, norm_style="one_plus", sampling_advice=_advice)
+QWEN3_5 = replace(
+    QWEN3,
+    model_types=_TYPES,
+    text_only=("qwen3_5_text", "qwen3_5_moe_text"),
+    blueprint=QWEN3_5_FILES,
+    read_layer=read_layer,
+    norm_style="one_plus",
+    sampling_advice=_advice,
+)

@@ -3,12 +3,14 @@
 from typing import Any
 
 import torch
+import transformers
 
 from ...patches.quantised.matrices import UnknownWeights, matrix_of
 from ..decoder.layers import Decoder
 from .family import Family
 from .gemma3 import GEMMA3
 from .gemma4 import GEMMA4
+from .joycaption import JOYCAPTION
 from .llama import LLAMA, SMOLVLM
 from .others import other_family
 from .qwen2 import QWEN2, QWEN2_5
@@ -16,17 +18,24 @@ from .qwen3 import QWEN3
 from .qwen3_5 import QWEN3_5
 from .reader import Declined, Reader
 
-FAMILIES = [LLAMA, SMOLVLM, QWEN2, QWEN2_5, QWEN3, QWEN3_5, GEMMA3, GEMMA4]
+FAMILIES = [LLAMA, SMOLVLM, JOYCAPTION, QWEN2_5, QWEN2, QWEN3_5, QWEN3, GEMMA3, GEMMA4]
+BLUEPRINTS = [family.blueprint for family in FAMILIES if family.blueprint]  # a file gets the first that suits it
 
 
 def family_of(config: Any) -> Family:
-    return next((family for family in FAMILIES if config.model_type in family.model_types), None) or other_family(
-        config
-    )
+    own = (family for family in FAMILIES if config.model_type in family.model_types and family.includes(config))
+    return next(own, None) or other_family(config)
 
 
 def is_text_only(config: Any) -> bool:
     return config.model_type in family_of(config).text_only
+
+
+def model_class_of(config: Any) -> Any:
+    """None for a model that is neither image-text nor one of our language models."""
+    text, images = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    classes: Any = text if is_text_only(config) else images
+    return classes[type(config)] if type(config) in classes else None  # noqa: SIM401 (its `get` wants a default)
 
 
 def read_decoder(model: Any, dtype: torch.dtype) -> Decoder:

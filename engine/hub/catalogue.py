@@ -48,6 +48,7 @@ CATALOGUE = (
     Release("google/gemma-3-4b-it", 8.6),
     Release("google/gemma-3-12b-it", 24),
     Release("google/gemma-3-27b-it", 55),
+    Release("fancyfeast/llama-joycaption-beta-one-hf-llava", 17),
     Release("HuggingFaceTB/SmolVLM-256M-Instruct", 0.5),
     Release("HuggingFaceTB/SmolVLM-500M-Instruct", 1),
     Release("HuggingFaceTB/SmolVLM-Instruct", 4.5),

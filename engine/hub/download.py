@@ -1,97 +1,143 @@
-"""Fetches the files that a model needs from the hub.
+"""Chooses the files that a model needs from the hub, and fetches them."""
 
-The bytes of a model are copied here, because hf_hub_download starts an interrupted file again from nothing, and
-checks no digest. tests/engine/hub/test_hub_internals.py shows both.
-"""
-
-import hashlib
 import re
-import shutil
 import tempfile
-from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
+from json import JSONDecodeError
 from pathlib import Path
-from typing import NamedTuple
 
 import huggingface_hub as hub
 from filelock import FileLock, Timeout
 from huggingface_hub import errors
 
 from ...errors import FoveaError
-from .hub_internals import build_hf_headers, constants, httpx
-from .model_folders import INDEX, UNFINISHED, WEIGHTS, flaw, is_whole, no_safetensors, shards
-
-Progress = Callable[[int, int], None]
+from .fetch import NOT_THE_HUB, Progress, RemoteFile, awaited, fetch_all, fetch_start, size_of
+from .gguf_file_names import best_mmproj, quantisation_in
+from .gguf_header import architecture_of, parts_of
+from .hub_internals import constants, httpx
+from .model_files import refuse_foreign_gguf
+from .model_folders import ADAPTER_WEIGHTS, INDEX, UNFINISHED, WEIGHTS, flaw, is_whole, no_safetensors, weight_files
 
 _PLAIN_NAME = re.compile(r"\w[\w.-]*", re.ASCII)  # no folders, so no ONNX copies and no way out of the target
+_GGUF_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*\.gguf", re.ASCII)
 _SETTINGS = (".json", ".jinja", ".txt", ".model", ".tiktoken")
-_CHUNK_BYTES = 256 * 1024
-_ATTEMPTS = 3  # in a row that bring nothing new
 _LISTING_SECONDS = 30
-
-
-class _File(NamedTuple):
-    name: str
-    url: str
-    size: int
-    sha256: str | None  # the hub gives it for large files only
 
 
 def download(hub_id: str, folder: Path | None, check: Callable[[Path], object], progress: Progress) -> Path:
     """Completes `folder`, or without one a snapshot in the hub's cache."""
-    repository = Path(constants.HF_HUB_CACHE, "models--" + hub_id.replace("/", "--"))
-    try:
+    with _explained(hub_id, folder):
         # A resumed download keeps to its revision, so that shards of two revisions are never mixed.
         begun = (folder / UNFINISHED).read_text("ascii") if folder and (folder / UNFINISHED).exists() else None
-        revision, files = _needed_files(hub_id, begun or None, check)
+        repository = _Repository(hub_id, begun or None, progress)
+        files = _folder_files(repository, check)
         if folder:
             _refuse_to_replace(files, folder)
-        target = folder or repository / "snapshots" / revision
-        (target / UNFINISHED).parent.mkdir(parents=True, exist_ok=True)
-        total = sum(file.size for file in files)
-        with _locked(target, lambda: progress(0, total)):
+        with repository.target(folder, files) as target:
             if wanted := [file for file in files if not _is_there(file, target)]:
-                (target / UNFINISHED).write_text(revision, "ascii")
-                _fetch_all(wanted, target, total, progress)
-            if not folder:
-                (repository / "refs").mkdir(exist_ok=True)
-                (repository / "refs" / "main").write_text(revision, "ascii")
+                (target / UNFINISHED).write_text(repository.revision, "ascii")
+                fetch_all(wanted, target, _total(files), progress)
             (target / UNFINISHED).unlink(missing_ok=True)
-    except (httpx.HTTPError, OSError) as error:
-        raise FoveaError(_explanation(error, hub_id, folder or repository)) from error
-    progress(total, total)
     return target
 
 
-def _needed_files(hub_id: str, revision: str | None, check: Callable[[Path], object]) -> tuple[str, list[_File]]:
-    listing = hub.HfApi().model_info(hub_id, revision=revision, files_metadata=True, timeout=_LISTING_SECONDS)
-    entries = {entry.rfilename: entry for entry in listing.siblings or () if _PLAIN_NAME.fullmatch(entry.rfilename)}
-    if not listing.sha or not listing.sha.isalnum():
-        raise FoveaError(f"The hub named no revision of {hub_id}. Check HF_ENDPOINT.")
-    if WEIGHTS not in entries and INDEX not in entries:
-        raise FoveaError(f"{hub_id} cannot be used: {no_safetensors(list(entries))}. Choose a safetensors release.")
+def download_gguf(hub_id: str, quantisation: str, folder: Path | None, progress: Progress) -> Path:
+    """One GGUF and its mmproj. The file that is returned comes last, so once it is there all are."""
+    with _explained(hub_id, folder):
+        repository = _Repository(hub_id, None, progress)
+        paths = {path.rpartition("/")[2]: path for path in repository.entries if _GGUF_NAME.fullmatch(path)}
+        if len(matches := ggufs_named(quantisation, paths)) != 1:
+            offered = ", ".join(matches or ggufs_named("", paths)) or "no GGUF files"
+            raise FoveaError(
+                f"{hub_id} has {len(matches)} files for {quantisation}. It offers {offered}. "
+                f"Name one by its quantisation or in full, as in {hub_id}:Q4_K_M."
+            )
+        (name,) = matches
+        mmprojs = [other for other in paths if "mmproj" in other.lower()]
+        # Where their names do not tell, the loader chooses by what they hold.
+        seeing = [best] if (best := best_mmproj(name, mmprojs)) else mmprojs
+        files = [repository.file(paths.get(part, part)) for part in (*seeing, *reversed(parts_of(name)))]
+        with tempfile.TemporaryDirectory() as preview:
+            fetch_start(files[-1], Path(preview, name), repository.tick)
+            refuse_foreign_gguf(f"{hub_id}'s {name}", architecture_of(Path(preview, name)))
+        with repository.target(folder, files) as target:
+            fetch_all([file for file in files if not (target / file.name).exists()], target, _total(files), progress)
+    return target / name
 
-    def described(name: str) -> _File:
-        if name not in entries:
-            raise FoveaError(f"{hub_id} cannot be used: it lacks {name}. Choose a release in transformers' format.")
-        entry, url = entries[name], hub.hf_hub_url(hub_id, name, revision=listing.sha)
-        size = hub.get_hf_file_metadata(url).size if entry.size is None else entry.size  # mirrors list no sizes
-        return _File(name, url, size or 0, entry.lfs.sha256 if entry.lfs else None)
 
-    with tempfile.TemporaryDirectory() as preview:  # so that a refused model leaves nothing behind
-        hub.hf_hub_download(hub_id, described("config.json").name, revision=listing.sha, local_dir=preview)
+def ggufs_named(quantisation: str, names: Iterable[str]) -> list[str]:
+    """The models among the files that have this quantisation or this very name. For "", all of them."""
+    models = [name for name in names if "mmproj" not in name.lower() and parts_of(name)[0] == name]
+    return sorted(name for name in models if quantisation.lower() in ("", name.lower(), quantisation_in(name)))
+
+
+class _Repository:
+    def __init__(self, hub_id: str, revision: str | None, progress: Progress) -> None:
+        self.hub_id, self._progress, self.tick = hub_id, progress, partial(progress, 0, 1)
+        ask = partial(hub.HfApi().model_info, hub_id, revision=revision, files_metadata=True, timeout=_LISTING_SECONDS)
+        listing = awaited(ask, self.tick)
+        if not listing.sha or not listing.sha.isalnum():
+            raise FoveaError(f"The hub named no revision of {hub_id}. Check HF_ENDPOINT.")
+        self.revision: str = listing.sha
+        self.entries = {entry.rfilename: entry for entry in listing.siblings or ()}
+
+    def file(self, path: str) -> RemoteFile:
+        if path not in self.entries:
+            raise FoveaError(f"{self.hub_id} cannot be used: it lacks {path}. Choose another release.")
+        entry, url = self.entries[path], hub.hf_hub_url(self.hub_id, path, revision=self.revision)
+        size = entry.size
+        if size is None:  # mirrors list no sizes
+            size = awaited(partial(hub.get_hf_file_metadata, url), self.tick).size
+        return RemoteFile(path.rpartition("/")[2], url, size or 0, entry.lfs.sha256 if entry.lfs else None)
+
+    @contextmanager
+    def target(self, folder: Path | None, files: list[RemoteFile]) -> Iterator[Path]:
+        target, total = folder or _cached(self.hub_id) / "snapshots" / self.revision, _total(files)
+        (target / UNFINISHED).parent.mkdir(parents=True, exist_ok=True)
+        with _locked(target, lambda: self._progress(0, total)):
+            yield target
+            if not folder:
+                (_cached(self.hub_id) / "refs").mkdir(exist_ok=True)
+                (_cached(self.hub_id) / "refs" / "main").write_text(self.revision, "ascii")
+        self._progress(total, total)
+
+
+def _folder_files(repository: _Repository, check: Callable[[Path], object]) -> list[RemoteFile]:
+    hub_id, names = repository.hub_id, [name for name in repository.entries if _PLAIN_NAME.fullmatch(name)]
+    if WEIGHTS not in names and INDEX not in names:
+        ggufs = ggufs_named("", filter(_GGUF_NAME.fullmatch, repository.entries))
+        offered = sorted({quantisation_in(path).upper() or path for path in ggufs})
+        cure = f"Add one of :{', :'.join(offered)} to its id" if offered else "Choose another release"
+        raise FoveaError(f"{hub_id} cannot be used: {no_safetensors(list(repository.entries))}. {cure}.")
+    # A refused model leaves nothing behind. A cancelled request may still be writing here.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as preview:
+        look_at = partial(hub.hf_hub_download, hub_id, revision=repository.revision, local_dir=preview)
+        awaited(partial(look_at, repository.file("config.json").name), repository.tick)
         check(Path(preview))
-        if WEIGHTS not in entries:
-            hub.hf_hub_download(hub_id, INDEX, revision=listing.sha, local_dir=preview)
-        weights = [WEIGHTS] if WEIGHTS in entries else shards(Path(preview))
-    return listing.sha, [described(name) for name in (*(n for n in entries if n.endswith(_SETTINGS)), *weights)]
+        if INDEX in names:
+            awaited(partial(look_at, INDEX), repository.tick)
+        weights = weight_files(Path(preview), names)
+    others = [name for name in names if name.endswith(_SETTINGS) or name == ADAPTER_WEIGHTS]
+    if strays := [name for name in weights if name not in names]:
+        raise FoveaError(f"{hub_id} cannot be used: it lacks {strays[0]}. Choose another release.")
+    return [repository.file(name) for name in (*others, *weights)]
 
 
-def _is_there(file: _File, folder: Path) -> bool:
-    return (folder / file.name).exists() and _size(folder / file.name) == file.size
+def _cached(hub_id: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, "models--" + hub_id.replace("/", "--"))
 
 
-def _refuse_to_replace(files: list[_File], folder: Path) -> None:
+def _total(files: list[RemoteFile]) -> int:
+    return sum(file.size for file in files)
+
+
+def _is_there(file: RemoteFile, folder: Path) -> bool:
+    return (folder / file.name).exists() and size_of(folder / file.name) == file.size
+
+
+def _refuse_to_replace(files: list[RemoteFile], folder: Path) -> None:
     """Only truncated weights are fetched again. Any other file that differs from the hub's is the user's work."""
     for file in files:
         path = folder / file.name
@@ -102,63 +148,6 @@ def _refuse_to_replace(files: list[_File], folder: Path) -> None:
             )
 
 
-def _fetch_all(wanted: list[_File], folder: Path, total: int, progress: Progress) -> None:
-    done = total - sum(file.size for file in wanted)
-    needed = total - done - sum(_size(_part(file, folder)) for file in wanted)
-    if needed > (free := shutil.disk_usage(folder).free):
-        raise FoveaError(f"The model needs {needed / 1e9:.1f} GB more in {folder}, and {free / 1e9:.1f} GB are free.")
-    for file in wanted:
-        _fetch(file, folder, lambda position: progress(done + position, total))  # noqa: B023 (not kept)
-        done += file.size
-
-
-def _fetch(file: _File, folder: Path, advance: Callable[[int], None]) -> None:
-    part = _part(file, folder)
-    part.touch()
-    failures, furthest = 0, _size(part)
-    while (had := _size(part)) < file.size:
-        try:
-            _append(file, part, advance)
-            if _size(part) < file.size:
-                raise httpx.ReadError(f"it sent only a part of {file.name}")
-        except httpx.TransportError:
-            failures = 0 if _size(part) > furthest else failures + 1
-            furthest = max(furthest, _size(part))
-            if failures == _ATTEMPTS:
-                raise
-    if had != file.size or (file.sha256 and _sha256(part, lambda: advance(had)) != file.sha256):
-        part.unlink()
-        raise FoveaError(f"{file.name} arrived damaged and was discarded. Run again to fetch it anew.")
-    part.replace(folder / file.name)
-
-
-def _append(file: _File, part: Path, advance: Callable[[int], None]) -> None:
-    headers = build_hf_headers() | {"Accept-Encoding": "identity", "Range": f"bytes={_size(part)}-"}
-    with hub.get_session().stream("GET", file.url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as reply:
-        hub.hf_raise_for_status(reply)
-        with open(part, "ab" if reply.status_code == 206 else "wb") as output:  # a proxy may ignore the range
-            for chunk in reply.iter_bytes(_CHUNK_BYTES):
-                output.write(chunk)
-                advance(output.tell())
-
-
-def _sha256(path: Path, tick: Callable[[], None]) -> str:
-    digest = hashlib.sha256()
-    with open(path, "rb") as file:
-        while chunk := file.read(64 * _CHUNK_BYTES):
-            digest.update(chunk)
-            tick()
-    return digest.hexdigest()
-
-
-def _part(file: _File, folder: Path) -> Path:
-    return folder / UNFINISHED.parent / f"{file.name}.part"
-
-
-def _size(path: Path) -> int:
-    return path.stat().st_size if path.exists() else 0
-
-
 def _locked(folder: Path, tick: Callable[[], None]) -> AbstractContextManager[object]:
     """Waits for any other program that is downloading the same model."""
     while True:
@@ -167,11 +156,21 @@ def _locked(folder: Path, tick: Callable[[], None]) -> AbstractContextManager[ob
             return FileLock(folder / UNFINISHED.parent / "lock").acquire(timeout=0.5)
 
 
+@contextmanager
+def _explained(hub_id: str, folder: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except (httpx.HTTPError, OSError, JSONDecodeError) as error:
+        raise FoveaError(_explanation(error, hub_id, folder or _cached(hub_id))) from error
+
+
 def _explanation(error: BaseException, hub_id: str, folder: Path) -> str:
     log_in = "log in with `hf auth login`, or set HF_TOKEN to a token from https://huggingface.co/settings/tokens"
     match error:
         case errors.LocalEntryNotFoundError() if error.__cause__:  # hf_hub_download's wrapping of a failed request
             return _explanation(error.__cause__, hub_id, folder)
+        case JSONDecodeError() | errors.FileMetadataError():
+            return f"The list of {hub_id}'s files did not arrive: {NOT_THE_HUB}"
         case errors.GatedRepoError():
             return f"{hub_id} is gated. Accept its licence at https://huggingface.co/{hub_id}, then {log_in}."
         case errors.RepositoryNotFoundError():

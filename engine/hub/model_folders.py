@@ -1,36 +1,25 @@
-"""Finds model folders on disk, and tells a whole one from a partial one. Imports nothing heavy."""
+"""Tells a whole model folder from a partial one, and which of its files hold the weights. Imports nothing heavy."""
 
 import json
 import os
-from collections.abc import Hashable, Iterable
+import re
+from collections.abc import Collection, Hashable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from ...errors import FoveaError
-from .walk import walk
+from .gguf_header import parts_of
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+ADAPTER, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 UNFINISHED = Path(".download", "revision")  # exists from before the first file of a download until after the last
 
 _TOKENIZERS = ("tokenizer.json", "vocab.json", "*.model", "*.tiktoken")
 _PROCESSORS = ("preprocessor_config.json", "processor_config.json")
+_SHARD = re.compile(r"model-\d+-of-(\d+)\.safetensors")
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
-
-
-def local_models(roots: Iterable[Path]) -> list[str]:
-    """Every folder with a config.json, as its path under its root."""
-    names = {
-        folder.relative_to(root).as_posix()
-        for root in map(Path, roots)
-        for folder, files in walk(root, _is_no_loop)
-        if "config.json" in files and not os.path.exists(folder / UNFINISHED)
-    }
-    return sorted(names, key=str.casefold)
-
-
-def _is_no_loop(folder: Path) -> bool:
-    return os.path.realpath(folder) not in map(os.path.realpath, folder.parents)
 
 
 def flaw(folder: Path) -> str | None:
@@ -42,8 +31,7 @@ def flaw(folder: Path) -> str | None:
         if WEIGHTS not in names and INDEX not in names:
             return no_safetensors(names)
         config = json.loads((folder / "config.json").read_bytes())
-        weights = [WEIGHTS] if WEIGHTS in names else shards(folder)
-        if short := [name for name in weights if not is_whole(folder / name)]:
+        if short := [name for name in weight_files(folder, names) if not is_whole(folder / name)]:
             return f"{short[0]} is truncated or damaged"
         if not any(any(folder.glob(pattern)) for pattern in _TOKENIZERS):
             return "tokenizer.json is missing"
@@ -58,13 +46,28 @@ def flaw(folder: Path) -> str | None:
     return None
 
 
-def stamp(folder: Path) -> Hashable:
-    """Changes when the model's files do, as when a fine-tune is saved over an older one."""
-    files = sorted(file for kind in ("json", "jinja", "safetensors") for file in folder.glob(f"*.{kind}"))
+def stamp(path: Path) -> Hashable:
+    """Changes when a model's files do, as when a fine-tune is saved over an older one."""
+    files = [path.with_name(name) for name in parts_of(path.name)] if path.is_file() else []
+    files += sorted(file for kind in ("json", "jinja", "safetensors") for file in path.glob(f"*.{kind}"))
     return tuple((file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.is_file())
 
 
-def shards(folder: Path) -> list[str]:
+def weight_files(folder: Path, present: Collection[str]) -> list[str]:
+    """Which of the files `present` hold the weights, or should. Of `folder`, only the index is read."""
+    if INDEX not in present:
+        return [WEIGHTS]
+    named = _shards(folder)
+    if any(name in present for name in named):
+        return named
+    # Tools that save a model again in fewer files leave the old index behind, or copy it from the original.
+    others = sorted(name for name in present if _SHARD.fullmatch(name))
+    if {int(_SHARD.sub(r"\1", name)) for name in others} == {len(others)}:
+        return others
+    return [WEIGHTS] if WEIGHTS in present else named
+
+
+def _shards(folder: Path) -> list[str]:
     with suppress(ValueError, KeyError, TypeError, AttributeError):
         names = sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
         if names and all(name.endswith(".safetensors") for name in names):
@@ -76,22 +79,27 @@ def no_safetensors(names: list[str]) -> str:
     """Words for a folder or a repository that has neither WEIGHTS nor INDEX."""
     if any(name.startswith("model-") and name.endswith(".safetensors") for name in names):
         return f"{INDEX} is missing"
-    if "adapter_config.json" in names:
-        return "it is a LoRA adapter, which must first be merged into its base model"
+    if ADAPTER in names:
+        return "it is a LoRA adapter, which goes in `lora`, with its base model as `model`"
     if any(name.endswith(".gguf") for name in names):
-        return "its weights are GGUF, and Fovea reads only safetensors"
+        return "its weights are GGUF, of which one file must be named"
     if any(name.startswith("pytorch_model") for name in names):
-        return "its weights are pickle files, which can run code, and Fovea reads only safetensors"
+        return "its weights are pickle files, which can run code, and Fovea reads only safetensors and GGUF"
     return f"{WEIGHTS} is missing"
 
 
+def safetensors_header(file: Path) -> dict[str, Any]:
+    """Each tensor's `dtype` and `shape`, and any `__metadata__`, once the file is as long as they say."""
+    with open(file, "rb") as opened, suppress(ValueError, KeyError, TypeError, AttributeError, IndexError):
+        length = int.from_bytes(opened.read(8), "little")
+        header: dict[str, Any] = json.loads(opened.read(length) if length < _MAX_HEADER_BYTES else b"")
+        ends = [entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__"]
+        if file.stat().st_size == 8 + length + max(ends, default=0):
+            return header
+    raise FoveaError(f"{file} is truncated or damaged. Delete it and download it again.")
+
+
 def is_whole(weights: Path) -> bool:
-    """Whether a safetensors file is as long as its header says."""
-    with open(weights, "rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        try:
-            header = json.loads(file.read(length) if length < _MAX_HEADER_BYTES else b"")
-        except ValueError:
-            return False
-    ends = [entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__"]
-    return weights.stat().st_size == 8 + length + max(ends, default=0)
+    with suppress(FoveaError):
+        return safetensors_header(weights) is not None
+    return False

@@ -1,4 +1,4 @@
-"""Turns a model's name into a whole folder on disk, downloading only what is not there."""
+"""Turns a model's name into a file or a whole folder on disk, downloading only what is not there."""
 
 import os
 import re
@@ -7,31 +7,40 @@ from pathlib import Path
 
 from ...errors import FoveaError
 from .catalogue import CATALOGUE
-from .download import Progress, download
+from .download import download, download_gguf, ggufs_named
+from .fetch import Progress
 from .hub_internals import constants
+from .model_files import ENCODERS, SUFFIXES
 from .model_folders import UNFINISHED, flaw
 
 _HUB_ID = re.compile(r"(?!.*(\.\.|--))\w([\w.-]*\w)?/\w([\w.-]*\w)?", re.ASCII)
-_HUB_PAGE = re.compile(r"(?:https://)?huggingface\.co/([^?#]+?)(?:/tree/main)?/?(?:[?#].*)?")
+_HUB_FILE = re.compile(r"/(?:blob|resolve)/main/(?:.*/)?(?=[^/]+\.gguf$)")
+_HUB_PAGE = re.compile(r"(?:https://)?(?:huggingface|hf)\.co/([^?#]+?)(?:/tree/main)?/?(?:[?#].*)?")
 
 
 def resolve(
     model: str | Path,
     roots: Sequence[Path] = (),
     *,
+    encoder_roots: Sequence[Path] = (),
     check: Callable[[Path], object] | None = None,
     progress: Progress | None = None,
 ) -> Path:
-    """The folder of `model`: a folder (with `roots`, only under them) or a hub id.
+    """Where `model` is: a folder or a file (with `roots`, only under them), or a hub id, which may end in :Q4_K_M.
 
     A download goes to roots[0]/owner/name, or without roots to the hub's cache. Before it, `check` gets a folder that
     holds the model's config.json. `progress` gets the bytes done and in all, and may raise to cancel.
     """
     name = str(model).strip().strip("\"'").removesuffix("/tree/main")
     if address := _HUB_PAGE.fullmatch(name):
-        name = address[1]
+        name = _HUB_FILE.sub(":", address[1])
     if not name:
         raise FoveaError("No model was named. Give a model's folder, or a hub id such as Qwen/Qwen3-VL-4B-Instruct.")
+    hub_id, _, quantisation = name.rpartition(":")
+    if quantisation and _HUB_ID.fullmatch(hub_id):
+        return _gguf(hub_id, quantisation, roots, progress or (lambda *_: None))
+    if name.lower().endswith(SUFFIXES) and not any(map(os.path.isdir, _places(name, roots))):
+        return find("model", name, roots, encoder_roots)
     folders = [folder for folder in _places(name, roots) if os.path.isdir(folder)]
     if whole := next((folder for folder in folders if not flaw(folder)), None):
         return whole
@@ -54,6 +63,26 @@ def resolve(
     if reason := flaw(folder):
         raise FoveaError(f"{name} was downloaded to {folder}, but cannot be used: {reason}. Choose another model.")
     return folder
+
+
+def find(role: str, name: str | Path, roots: Sequence[Path] = (), encoder_roots: Sequence[Path] = ()) -> Path:
+    """A file or a folder that must be on disk already."""
+    typed = str(name).strip().strip("\"'")
+    places = list(_places(typed, roots))
+    if encoder_roots and (inner := typed.replace("\\", "/")).startswith(ENCODERS):
+        places += _places(inner.removeprefix(ENCODERS), encoder_roots)
+    if found := next(filter(os.path.exists, places), None):
+        return found
+    where = f" under {' or '.join(map(str, (*roots, *encoder_roots)))}" if roots else ""
+    raise FoveaError(f"There is no {role} {typed}{where}. Check its path, or choose another.")
+
+
+def _gguf(hub_id: str, quantisation: str, roots: Sequence[Path], progress: Progress) -> Path:
+    folders = [Path(root, hub_id) for root in roots]
+    for folder in (*folders, *_snapshots(hub_id, [*roots, Path(constants.HF_HUB_CACHE)])):
+        if len(found := ggufs_named(quantisation, [file.name for file in folder.glob("*.gguf")])) == 1:
+            return folder / found[0]
+    return download_gguf(hub_id, quantisation, folders[0] if roots else None, progress)
 
 
 def _places(name: str, roots: Sequence[Path]) -> Iterator[Path]:

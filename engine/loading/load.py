@@ -9,8 +9,8 @@ import torch
 
 from ...errors import FoveaError
 from ...kernels.profiles.gpu import describe
-from .formats import open_source
-from .precision import Plan, plan
+from .formats import ALONE, Companions, open_source
+from .precision import Plan, plan_for
 from .source import ModelSource
 from .streaming import stream_model
 from .weights import Weights
@@ -25,6 +25,7 @@ def load_weights(
     name: str,
     precision: str = "auto",
     device: torch.device,
+    companions: Companions = ALONE,
     capacity: int | None = None,
     make_room: Callable[[int], None] | None = None,
     watch: Callable[[], None] | None = None,
@@ -33,11 +34,11 @@ def load_weights(
 
     `make_room(bytes)` is called before any VRAM is used, and `watch()` before each tensor; it may raise to cancel.
     """
-    source = open_source(path)
+    source = open_source(path, companions)
     identity = (path.resolve(), source.stamp(), device)
     if weights := _loaded.get((*identity, precision)):
         return weights
-    chosen = plan(path, precision, device, capacity)
+    chosen = plan_for(source.architecture, precision, device, capacity)
     resolved = (*identity, chosen.precision, chosen.dtype)
     weights = _loaded.get(resolved)
     if weights is None:
@@ -74,8 +75,8 @@ def _load_model(
             if architecture.library_format:
                 model, account = _through_library(folder, chosen, device, options)
             else:
-                with source.tensors(chosen.dtype, watch) as state:
-                    model, account = stream_model(chosen, state, device, options)
+                with source.tensors() as tensors:
+                    model, account = stream_model(chosen, tensors, device, watch, options)
     except torch.OutOfMemoryError:
         model = None  # raised below, once the traceback has let go of the half-loaded model
     except FoveaError:
@@ -92,12 +93,26 @@ def _load_model(
     if lacking := sorted({*account["missing_keys"], *(key for key, *_ in account["mismatched_keys"])}):
         raise FoveaError(
             f"The checkpoint in {folder} lacks {len(lacking)} of the model's weights, or has them in another shape "
-            f"({', '.join(lacking[:3])}). Download it again; a LoRA must be merged into its model first."
+            f"({', '.join(lacking[:3])}). Download it again."
         )
+    if chosen.encoder_dtype:
+        _widen(model.get_submodule(architecture.family.overflows_in_fp16), chosen.encoder_dtype, chosen.dtype)
     notes = list(chosen.notes)
     if unused := sorted(account["unexpected_keys"]):
         notes.append(f"The model has no place for {len(unused)} of the checkpoint's tensors, such as {unused[0]}.")
     return model, notes
+
+
+def _widen(encoder: torch.nn.Module, safe: torch.dtype, outside: torch.dtype) -> None:
+    """transformers casts the pixels to the encoder's type. Its features are small again, and are cast back here."""
+    for weight in encoder.parameters():
+        if weight.dtype == outside:
+            weight.data = weight.data.to(safe)
+
+    def narrow(_: Any, __: Any, output: Any) -> None:
+        output.pooler_output = output.pooler_output.to(outside)
+
+    encoder.register_forward_hook(narrow)
 
 
 def _through_library(folder: Path, chosen: Plan, device: torch.device, options: dict[str, Any]) -> Any:

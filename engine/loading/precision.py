@@ -1,16 +1,17 @@
-"""Chooses a precision from config.json alone, so that a model that cannot fit is refused before its download."""
+"""Chooses a precision from a config or a header, so that a model that cannot fit is refused before it is read."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
 
 from ...errors import FoveaError
-from ...kernels.formats.packing import packed_bytes
+from ...kernels.formats.packing import Bits, packed_bytes
 from ...kernels.profiles.gpu import describe
 from ...patches.quantised.quantise import BITS, PER_LAYER_TABLE, bits_by_weight
 from .devices import capacity_of
-from .formats import open_source
+from .formats import ALONE, Companions, open_source
 from .precision_names import PRECISIONS
 from .source import Architecture
 from .weights import cache_bytes_per_token
@@ -32,31 +33,39 @@ class Plan:
     working_bytes: int
     host_tables: frozenset[str] = frozenset()  # the embeddings that stay in host memory
     notes: tuple[str, ...] = ()
+    bits: Mapping[str, Bits] = field(default_factory=dict)  # the weights that are quantised as they load
+    kept: frozenset[str] = frozenset()  # the weights that stay as their maker quantised them
+    encoder_dtype: torch.dtype | None = None  # of a vision encoder that would overflow in `dtype`
 
     @property
     def needs(self) -> int:
         return self.nbytes + self.working_bytes
 
 
-def plan(path: Path, precision: str, device: torch.device, capacity: int | None = None) -> Plan:
+def plan(
+    path: Path, precision: str, device: torch.device, capacity: int | None = None, companions: Companions = ALONE
+) -> Plan:
     """`capacity` is the bytes that the model may have on the device, where the caller knows better than torch."""
+    return plan_for(open_source(path, companions).architecture, precision, device, capacity)
+
+
+def plan_for(architecture: Architecture, precision: str, device: torch.device, capacity: int | None = None) -> Plan:
     if precision not in PRECISIONS:
         raise FoveaError(f"There is no precision {precision!r}. Choose one of: {', '.join(PRECISIONS)}.")
-    architecture = open_source(path).architecture
     capacity = capacity_of(device) if capacity is None else capacity
-    sizes = _Sizes(architecture, device)
-    if architecture.library_format:
+    sizes, stored = _Sizes(architecture, device), architecture.quantisation
+    if fixed := architecture.library_format or (stored.name if stored and not stored.converts else None):
         if precision in BITS:
             raise FoveaError(
-                f"This checkpoint is already quantised with {architecture.library_format}. "
+                f"This checkpoint is already quantised with {fixed}. "
                 f"Set precision to auto, or choose the original model for {precision}."
             )
         ladder = [sizes.half if device.type != "cpu" else "fp32"]
     elif device.type == "cpu":
-        ladder = ["fp32", "bf16", "int8", "int4"]
+        ladder = ["fp32", "bf16", stored.name if stored else "int8", "int4"]
     else:
-        # An FP8 checkpoint was chosen for its size, which int8 keeps.
-        ladder = ["int8", "int4"] if architecture.fp8_block else [sizes.half, "int8", "int4"]
+        # A quantised checkpoint was chosen for its size.
+        ladder = [stored.name, "int4"] if stored else [sizes.half, "int8", "int4"]
     if precision != "auto":
         _refuse_unsafe(precision, architecture, device)
     wanted = [option for name in (ladder if precision == "auto" else [precision]) for option in sizes.options(name)]
@@ -64,10 +73,12 @@ def plan(path: Path, precision: str, device: torch.device, capacity: int | None 
         if option.needs <= capacity:
             return replace(option, notes=_notes(option, wanted[0] if precision == "auto" else None, capacity))
     fitting = [option for name in ladder for option in sizes.options(name) if option.needs <= capacity]
+    cure = (
+        f"Set precision to {'auto' if fixed else fitting[0].precision} ({_gib(fitting[0].needs)})." if fitting else ""
+    )
     raise FoveaError(
         f"This model needs {_gib(wanted[-1].needs)} in {wanted[-1].precision}, with its cache and activations, and "
-        f"{describe(device).name} has room for {_gib(capacity)}. "
-        + (f"Set precision to {fitting[0].precision} ({_gib(fitting[0].needs)})." if fitting else _smaller(capacity))
+        f"{describe(device).name} has room for {_gib(capacity)}. " + (cure or _smaller(capacity))
     )
 
 
@@ -86,6 +97,7 @@ class _Sizes:
                 f"transformers cannot build this model ({type(error).__name__}: {error}). "
                 "Update transformers, or choose another model."
             ) from error
+        self.quantised = architecture.quantisation.nbytes(self.model) if architecture.quantisation else {}
         self.half = (
             "bf16"
             if describe(device).bf16
@@ -98,12 +110,22 @@ class _Sizes:
         """The plan with every weight on the device, then any that leaves embedding tables on the host."""
         architecture = self.architecture
         dtype = _DTYPES.get(precision) or (torch.float32 if self.device.type == "cpu" else _DTYPES[self.half])
-        sizes = self._bytes_by_weight(precision, dtype)
+        stored, bits, kept = architecture.quantisation, bits_by_weight(self.model, precision), frozenset[str]()
+        if stored and (not stored.converts or precision == stored.name):
+            precision, (bits, kept) = stored.name, self._as_stored()
+        sizes = self._bytes_by_weight(bits, dtype) | {name: self.quantised[name] for name in kept}
+        encoder_dtype = None
+        if dtype == torch.float16 and (encoder := architecture.family.overflows_in_fp16):
+            encoder_dtype = torch.bfloat16 if describe(self.device).bf16 else torch.float32
+            sizes |= {name: sizes[name] // 2 * encoder_dtype.itemsize for name in sizes if name.startswith(encoder)}
         working = _ACTIVATION_BYTES + _CACHED_TOKENS * cache_bytes_per_token(self.model, dtype)
-        whole = Plan(architecture, architecture.library_format or precision, dtype, sum(sizes.values()), working)
+        precision = architecture.library_format or precision
+        whole = Plan(architecture, precision, dtype, sum(sizes.values()), working, bits=bits, kept=kept)
+        whole = replace(whole, encoder_dtype=encoder_dtype)
         tables = {name for name in sizes if name.endswith(PER_LAYER_TABLE)}
         head = self.model.get_output_embeddings()
-        if precision == "int4" and head is not None and head.weight is not self.embeddings:
+        smallest = precision == "int4" or (stored is not None and not stored.converts)
+        if smallest and head is not None and head.weight is not self.embeddings:
             # The last resort, which fits an 8B model beside a desktop on a GPU of 8 GB.
             tables |= {name for name, weight in self.model.named_parameters() if weight is self.embeddings}
         if not tables or self.device.type != "cuda" or architecture.library_format:
@@ -111,13 +133,19 @@ class _Sizes:
         nbytes = whole.nbytes - sum(sizes[name] for name in tables)
         return [whole, replace(whole, nbytes=nbytes, host_tables=frozenset(tables))]
 
-    def _bytes_by_weight(self, precision: str, dtype: torch.dtype) -> dict[str, int]:
+    def _as_stored(self) -> tuple[dict[str, Bits], frozenset[str]]:
+        """What int8 would leave dense is unpacked. What an adapter changes has to be rounded again."""
+        own = dict(self.model.named_parameters())  # without a tied head
+        quantised = self.quantised.keys() & bits_by_weight(self.model, "int8").keys() & own.keys()
+        adapted = {name for adapter in self.architecture.adapters for name in adapter.changes}
+        return dict.fromkeys(quantised & adapted, 8), frozenset(quantised - adapted)
+
+    def _bytes_by_weight(self, bits: Mapping[str, Bits], dtype: torch.dtype) -> dict[str, int]:
         weights = dict(self.model.named_parameters())
         sizes = {name: weight.numel() * dtype.itemsize for name, weight in weights.items()}
         if library_bits := self.architecture.library_bits:  # those libraries leave the embeddings and the head dense
             layers = (name for name in bits_by_weight(self.model, "int8") if ".layers." in name)
             return sizes | {name: weights[name].numel() * library_bits // 8 for name in layers}
-        bits = bits_by_weight(self.model, precision)
         return sizes | {name: packed_bytes(weights[name].shape, bits[name]) for name in bits.keys() & weights}
 
 
@@ -132,19 +160,30 @@ def _refuse_unsafe(precision: str, architecture: Architecture, device: torch.dev
 
 def _notes(chosen: Plan, best: Plan | None, capacity: int) -> tuple[str, ...]:
     """Where the plan departs from the checkpoint as it is stored. `best` is what `auto` would have liked."""
-    notes = []
+    notes, stored = list(chosen.architecture.notes), chosen.architecture.quantisation
     if best is not None and best.precision != chosen.precision:
         notes.append(
             f"Precision auto chose {chosen.precision} ({_gib(chosen.needs)} with cache and activations): "
             f"{best.precision} needs {_gib(best.needs)}, and there is room for {_gib(capacity)}."
         )
-    if chosen.architecture.fp8_block:
-        notes.append(f"The checkpoint's FP8 weights were converted to {chosen.precision} while loading.")
+    if stored and stored.name != chosen.precision:
+        notes.append(
+            f"The checkpoint's {stored.name.upper()} weights were converted to {chosen.precision} while loading."
+        )
+    elif stored:
+        notes += stored.notes
+        if chosen.bits:
+            notes.append(
+                f"The {len(chosen.bits)} quantised matrices that the LoRA changes were rounded again, to int8."
+            )
     if chosen.architecture.library_format and not chosen.architecture.library_bits:
         notes.append(
             f"transformers unpacks {chosen.precision} weights to their full size, so they save no memory. "
             "To save some, choose the original model in int8 or int4."
         )
+    if chosen.encoder_dtype:
+        safe = next(name for name, dtype in _DTYPES.items() if dtype == chosen.encoder_dtype)
+        notes.append(f"The vision encoder runs in {safe}, since it overflows in fp16.")
     if chosen.host_tables:
         notes.append("An embedding table stays in host memory, since VRAM is short.")
     return tuple(notes)

@@ -14,11 +14,13 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from ...errors import FoveaError
 from ...kernels.dispatch import Kernels
 from ...kernels.transfer import upload
-from ...patches.quantised.quantise import BITS, bits_by_weight, install, quantise
+from ...patches.quantised.quantise import install, quantise
 from ...patches.quantised.weights import HostTable, QuantisedWeight
 from ...patches.transformers_internals import ConversionOps
 from .precision import Plan
-from .source import Stored
+from .source import Quantised, Stored, Tensors
+
+_CPU = torch.device("cpu")
 
 
 class _Stopped(BaseException):
@@ -34,18 +36,30 @@ def owned(tensor: Tensor) -> Tensor:
 
 
 class _Placer(ConversionOps):
-    def __init__(self, plan: Plan, device: torch.device) -> None:
-        self.plan, self.device = plan, device
-        self.kernels = Kernels(device) if plan.precision in BITS else None
+    def __init__(self, plan: Plan, tensors: Tensors, device: torch.device, watch: Callable[[], None]) -> None:
+        self.plan, self.tensors, self.device, self.watch = plan, tensors, device, watch
+        self.kernels = Kernels(device) if plan.bits or plan.kept else None
         self.shapes: dict[str, torch.Size] = {}
-        self.bits: dict[str, int] = {}
         self.large: set[str] = set()
 
     def survey(self, model: nn.Module) -> None:
         self.shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
-        self.bits = bits_by_weight(model, self.plan.precision)
         weights = model.named_parameters(remove_duplicate=False)
         self.large = {name for name, weight in weights if weight.ndim >= 2 and weight.dtype == self.plan.dtype}
+
+    def read(self, key: str) -> Tensor:
+        self.watch()
+        stored, dtype = self.tensors[key], self.plan.dtype
+        if not isinstance(stored, Quantised):
+            return stored.read(stored.key)
+        if key in self.plan.kept:  # transformers gets its shape, and `_place` reads it
+            return torch.zeros((), dtype=dtype).expand(self.shapes[key])
+        return stored.unpacked() if stored.unpacked else stored.matrix(_CPU).dense(dtype)
+
+    def adapted(self, name: str, tensor: Tensor) -> Tensor:
+        for adapter in self.plan.architecture.adapters:
+            tensor = adapter.merged(name, tensor) if name in adapter.changes else tensor
+        return tensor
 
     def convert(self, input_dict: dict[str, Any], *_: Any, **__: Any) -> dict[str, Any]:
         try:
@@ -62,10 +76,18 @@ class _Placer(ConversionOps):
 
     def _place(self, name: str, tensor: Tensor) -> Tensor:
         self.check_shape(name, tensor.shape)
-        on_host = name in self.plan.host_tables
+        on_host, stored = name in self.plan.host_tables, self.tensors.get(name)
+        tensor = self.adapted(name, tensor)
         weight: QuantisedWeight | HostTable
-        if self.kernels is not None and name in self.bits:
-            weight = quantise(tensor, self.bits[name], self.kernels, on_host=on_host)
+        if self.kernels is not None and name in self.plan.kept and isinstance(stored, Quantised):
+            matrix = stored.matrix(_CPU if on_host else self.device)
+            self.check_shape(name, torch.Size((*matrix.values.shape[:-1], matrix.columns)))
+            if matrix.scales is None:
+                return matrix.values.to(self.device, self.plan.dtype)
+            weight = QuantisedWeight(matrix, self.plan.dtype, self.kernels)
+            weight = HostTable(weight) if on_host else weight
+        elif self.kernels is not None and name in self.plan.bits:
+            weight = quantise(tensor, self.plan.bits[name], self.kernels, on_host=on_host)
             weight = HostTable(weight) if on_host else weight
         elif on_host:
             weight = HostTable(owned(tensor))
@@ -108,10 +130,11 @@ class _Hook(HfQuantizer):
 
 
 def stream_model(
-    plan: Plan, state: dict[str, Stored], device: torch.device, options: dict[str, Any]
+    plan: Plan, tensors: Tensors, device: torch.device, watch: Callable[[], None], options: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]]:
     """The model, and transformers' account of missing and unexpected tensors."""
-    placer = _Placer(plan, device)
+    placer = _Placer(plan, tensors, device, watch)
+    state = {key: Stored(placer.read, key) for key in tensors}
     config = plan.architecture.config
     try:
         model, account = plan.architecture.model_class.from_pretrained(
@@ -126,5 +149,5 @@ def stream_model(
             install(model, name, tensor.stands_for)
         else:
             placer.check_shape(name, tensor.shape)  # transformers leaves this to the quantiser
-            tensor.data = owned(tensor.data)
+            tensor.data = owned(tensor.data if name in placer.large else placer.adapted(name, tensor.data))
     return model, account

@@ -1,28 +1,35 @@
 """A folder in transformers' format. Only safetensors are read, and no code in it is ever run."""
 
-import json
+import os
 import re
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator
+from contextlib import closing, contextmanager, suppress
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
 from torch import Tensor
 
 from ...errors import FoveaError
-from ..families.registry import is_text_only
-from ..hub.model_folders import INDEX, WEIGHTS, shards, stamp
-from .safetensors_file import SafetensorsFile
-from .source import Architecture, Stored
+from ...patches.quantised.quantise import bits_by_weight
+from ..families.key_names import bare_name
+from ..families.registry import model_class_of
+from ..hub.model_folders import ADAPTER, ADAPTER_WEIGHTS, INDEX, WEIGHTS, stamp, weight_files
+from .folder_settings import mended_folder, read_settings
+from .quantised_folder import QuantisedFolder, bits_of, method_of
+from .shards import Shards
+from .source import Architecture, Quantisation, Quantised, Stored, Tensors, places_in
 from .weights import tokenizer_of
 
-_SCALE_SUFFIX = "_scale_inv"
-# The formats that transformers runs without fetching kernels, and the packages that each needs.
+# transformers 5.4 and 5.5 saved Qwen3.5 with its prefix put before every name, some of them twice.
+_MISNAMED = re.compile(r"language_model\.(model\.)?(language_model|visual)\.")
+# A tokenizer that was saved in training keeps these, and the processor would truncate or pad every prompt by them.
+_TRAINING_SETTINGS = "max_length", "truncation", "truncation_strategy", "stride", "padding", "pad_to_multiple_of"
+# For the variants that our kernels cannot read: the packages with which transformers runs them.
 _PACKAGES = {
     "bitsandbytes": ("bitsandbytes", "accelerate"),
     "awq": ("gptqmodel", "accelerate"),
@@ -37,69 +44,115 @@ class TransformersFolder:
 
     @cached_property
     def architecture(self) -> Architecture:
-        return _read_architecture(self.path)
+        architecture = replace(_read_architecture(self.path, self._settings), notes=tuple(self._notes()))
+        if not (stored := self._quantisation_config):
+            return architecture
+        text, method = architecture.config.get_text_config(), method_of(stored)
+        known = architecture.family.read_layer is not None or method == "fp8"
+        if not known or bits_of(stored, bool(getattr(text, "num_experts", None))) is None:
+            return _through_library(architecture, stored)
+        for part in (architecture.config, text):
+            vars(part).pop("quantization_config", None)  # transformers would look for its packages or kernels
+        return replace(architecture, quantisation=Quantisation(str(method), self._quantised_bytes, method == "fp8"))
 
     def stamp(self) -> Hashable:
         return stamp(self.path)
 
     def processor(self) -> Any:
-        _ = self._weight_files  # raises if one is missing
+        _ = self._files  # raises if one is missing
         return _load_processor(self.path, self.architecture)
 
     def generation_config(self) -> Any:
-        if not (self.path / "generation_config.json").is_file():
+        if not (file := self.path / "generation_config.json").is_file():
             return transformers.GenerationConfig.from_model_config(self.architecture.config)
         try:
-            return transformers.GenerationConfig.from_pretrained(self.path, local_files_only=True)
+            return transformers.GenerationConfig.from_dict(read_settings(file))
         except (OSError, ValueError, TypeError) as error:
             raise FoveaError(
                 f"generation_config.json in {self.path} is not valid ({error}). Download it again."
             ) from error
 
     @contextmanager
-    def tensors(self, dtype: torch.dtype, watch: Callable[[], None]) -> Iterator[dict[str, Stored]]:
-        """Block-scaled FP8 weights come out in `dtype`, multiplied by their scales."""
-        folder, fp8_block = self.path, self.architecture.fp8_block
-        holders: dict[str, SafetensorsFile] = {}
-
-        def read(key: str) -> Tensor:
-            watch()
-            tensor = holders[key].get_tensor(key)
-            scale = key + _SCALE_SUFFIX
-            if fp8_block and scale in holders:
-                return _scaled(key, tensor, holders[scale].get_tensor(scale), fp8_block, dtype)
-            if tensor.ndim >= 2 and tensor.element_size() == 1 and tensor.dtype != torch.bool:
-                raise FoveaError(
-                    f"{key} in {folder} is stored as {tensor.dtype} without scales that Fovea can read. "
-                    "Choose the original model, and set precision to int8 or int4."
-                )
-            return tensor
-
-        with ExitStack() as opened:
-            for file in self._weight_files:
-                holder = opened.enter_context(closing(SafetensorsFile(file)))
-                holders.update(dict.fromkeys(holder.keys, holder))
-            yield {key: Stored(read, key) for key in holders if not (fp8_block and key.endswith(_SCALE_SUFFIX))}
+    def tensors(self) -> Iterator[Tensors]:
+        with closing(self._files):
+            yield self._tensors
 
     @cached_property
-    def _weight_files(self) -> list[Path]:
-        if (self.path / WEIGHTS).is_file():
-            return [self.path / WEIGHTS]
-        if not (self.path / INDEX).is_file():
+    def _tensors(self) -> Tensors:
+        keys, quantisation = list(self._files.keys), self.architecture.quantisation
+        if not (quantisation or any(map(_MISNAMED.search, keys))):
+            return {key: Stored(self._read, key) for key in keys}
+        places, quantised = places_in(self.architecture.skeleton()), dict[str, Quantised]()
+        if quantisation:
+            shapes = {bare: shape for bare, (_, shape) in places.items()}
+            folder = QuantisedFolder(self._files, self._quantisation_config, shapes)
+            keys, quantised = folder.dense, folder.weights
+
+        def name_of(key: str) -> str:
+            return places.get(bare_name(key), (key,))[0]
+
+        dense: Tensors = {name_of(key) if _MISNAMED.search(key) else key: Stored(self._read, key) for key in keys}
+        return dense | {name_of(key): weight for key, weight in quantised.items()}
+
+    def _read(self, key: str) -> Tensor:
+        if len(self._files.shape(key)) >= 2 and self._files.dtype(key).startswith(("F8", "I8", "U8")):
             raise FoveaError(
-                f"{self.path} has no model.safetensors, and Fovea loads no other format. "
-                "Finish its download, or choose a safetensors release."
+                f"{key} in {self.path} is stored as {self._files.dtype(key)} without scales that Fovea can read. "
+                "Choose the original model, and set precision to int8 or int4."
             )
-        files = [self.path / name for name in shards(self.path)]
-        if absent := [file.name for file in files if not file.is_file()]:
+        return self._files.read(key)
+
+    def _quantised_bytes(self, skeleton: Any) -> dict[str, int]:
+        if any(self.path.glob("*.safetensors")):
+            return {name: item.nbytes for name, item in self._tensors.items() if isinstance(item, Quantised)}
+        # Before the download. Quantisers leave the embeddings and the head dense.
+        bits = (bits_of(self._quantisation_config, False) or 8) + 0.25
+        layers = (name for name in bits_by_weight(skeleton, "int8") if ".layers." in name)
+        return {name: int(skeleton.get_parameter(name).numel() * bits / 8) for name in layers}
+
+    def _notes(self) -> Iterator[str]:
+        if (self.path / WEIGHTS).is_file():
+            with suppress(FoveaError):  # said when the weights are read
+                if WEIGHTS not in weight_files(self.path, os.listdir(self.path)):
+                    yield f"The shards that {INDEX} names were loaded, and not the {WEIGHTS} that lies beside them."
+        if (self.path / ADAPTER).is_file() and not (self.path / ADAPTER_WEIGHTS).is_file():
+            yield f"The folder has an {ADAPTER} but no {ADAPTER_WEIGHTS}, so no adapter was merged."
+
+    @cached_property
+    def _settings(self) -> dict[str, Any]:
+        try:
+            settings = dict(read_settings(self.path / "config.json"))
+            return settings | {"model_type": str(settings["model_type"])}
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise FoveaError(
+                f"{self.path} has no usable config.json ({type(error).__name__}: {error}). "
+                "Choose a model in transformers' format, or download it again."
+            ) from error
+
+    @property
+    def _quantisation_config(self) -> dict[str, Any]:
+        parts = self._settings, self._settings.get("text_config") or {}
+        return next(filter(None, (part.get("quantization_config") for part in parts)), {})
+
+    @cached_property
+    def _files(self) -> Shards:
+        present = os.listdir(self.path)
+        if WEIGHTS not in present and INDEX not in present:
+            raise FoveaError(
+                f"{self.path} has no model.safetensors, and Fovea loads no other format from a folder. "
+                "Finish its download, or choose a safetensors release or a GGUF file."
+            )
+        names = weight_files(self.path, present)
+        if absent := [name for name in names if not (self.path / name).is_file()]:
             raise FoveaError(f"{self.path} lacks {', '.join(absent)}. Finish its download.")
-        return files
+        return Shards(self.path / name for name in names)
 
 
 def _load_processor(folder: Path, architecture: Architecture) -> Any:
     loader: Any = transformers.AutoTokenizer if architecture.text_only else transformers.AutoProcessor
     try:
-        processor = loader.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        with mended_folder(folder) as mended:
+            processor = loader.from_pretrained(mended, trust_remote_code=False, local_files_only=True)
     except ImportError as error:
         raise FoveaError(f"This model's processor needs a package that is not installed: {error}") from error
     except Exception as error:
@@ -109,6 +162,8 @@ def _load_processor(folder: Path, architecture: Architecture) -> Any:
         ) from error
     # Without their files, transformers makes a tokenizer with no vocabulary, or leaves the images' part out.
     tokenizer = tokenizer_of(processor)
+    for setting in _TRAINING_SETTINGS:
+        tokenizer.init_kwargs.pop(setting, None)
     if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:
         raise FoveaError(
             f"{folder} lacks its tokenizer files. Copy them from the original model, or download it again."
@@ -125,49 +180,27 @@ def _load_processor(folder: Path, architecture: Architecture) -> Any:
     return processor
 
 
-def _read_architecture(folder: Path) -> Architecture:
-    try:
-        settings = json.loads((folder / "config.json").read_bytes())
-        kind = settings["model_type"]
-        known = kind in transformers.CONFIG_MAPPING
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise FoveaError(
-            f"{folder} has no usable config.json ({type(error).__name__}: {error}). "
-            "Choose a model in transformers' format, or download it again."
-        ) from error
-    if not known:
+def _read_architecture(folder: Path, settings: dict[str, Any]) -> Architecture:
+    if (kind := settings["model_type"]) not in transformers.CONFIG_MAPPING:
         raise FoveaError(
             f"transformers {transformers.__version__} does not know the model type {kind!r}, and Fovea runs no code "
             "from a model's folder. Update transformers, or choose a Qwen-VL, Gemma or SmolVLM model."
         )
     try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        config = transformers.CONFIG_MAPPING[kind].from_dict(deepcopy(settings))
     except Exception as error:
         raise FoveaError(f"{folder / 'config.json'} is not valid ({error}). Download the model again.") from error
-    classes: Any = (
-        transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        if is_text_only(config)
-        else transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    )
-    if type(config) not in classes:
+    if (model_class := model_class_of(config)) is None:
         raise FoveaError(
             f"This is a {kind!r} model, which Fovea does not run. "
-            "Choose an image-text model, or a text-only Qwen2, Qwen3 or Gemma 3."
+            "Choose an image-text model, or a text-only Qwen, Gemma or Llama."
         )
-    return _with_format(config, classes[type(config)], settings)
+    return Architecture(config, model_class)
 
 
-def _with_format(config: Any, model_class: Any, settings: dict[str, Any]) -> Architecture:
-    stored = settings.get("quantization_config") or (settings.get("text_config") or {}).get("quantization_config")
-    if not stored:
-        return Architecture(config, model_class)
-    method = "bitsandbytes" if "load_in_4bit" in stored or "load_in_8bit" in stored else stored.get("quant_method")
-    if method == "fp8" and stored.get("weight_block_size"):
-        for part in (config, config.get_text_config()):
-            vars(part).pop("quantization_config", None)  # transformers would fetch kernels for it
-        rows, columns = stored["weight_block_size"]
-        return Architecture(config, model_class, fp8_block=(rows, columns))
-    if method not in _PACKAGES:
+def _through_library(architecture: Architecture, stored: dict[str, Any]) -> Architecture:
+    config, method = architecture.config, method_of(stored)
+    if method is None or method not in _PACKAGES:
         raise FoveaError(
             f"This checkpoint is quantised as {method or 'an unnamed format'!r}, which Fovea does not read. "
             "Choose the original model, and set precision to int8 or int4."
@@ -180,21 +213,9 @@ def _with_format(config: Any, model_class: Any, settings: dict[str, Any]) -> Arc
     if method == "compressed-tensors":
         # Its package would unpack them in the first forward pass, after their memory has been counted.
         config.quantization_config = {**stored, "dequantize": True}
-        return Architecture(config, model_class, library_format=method)
+        return replace(architecture, library_format=method)
     if method == "awq" and (dense := stored.get("modules_to_not_convert")):
         # AWQ means any part of a name, such as "visual", and transformers matches from a name's start.
         config.quantization_config = {**stored, "modules_to_not_convert": [f".*{re.escape(name)}" for name in dense]}
     bits = stored.get("bits", 8 if stored.get("load_in_8bit") else 4)
-    return Architecture(config, model_class, library_format=method, library_bits=bits)
-
-
-def _scaled(key: str, codes: Tensor, scales: Tensor, block: tuple[int, int], dtype: torch.dtype) -> Tensor:
-    *stack, rows, columns = codes.shape
-    if scales.shape != (*stack, -(-rows // block[0]), -(-columns // block[1])) or not scales.is_floating_point():
-        raise FoveaError(f"The FP8 scales of {key} do not match its blocks. Choose the original model.")
-    out = torch.empty(codes.shape, dtype=dtype)
-    # One row of blocks at a time stays in the CPU's cache.
-    for band, start in enumerate(range(0, rows, block[0])):
-        factors = scales[..., band, None, :].float().repeat_interleave(block[1], dim=-1)[..., :columns]
-        out[..., start : start + block[0], :] = codes[..., start : start + block[0], :].float().mul_(factors)
-    return out
+    return replace(architecture, library_format=method, library_bits=bits)

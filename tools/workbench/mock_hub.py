@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from threading import Thread
+from threading import Event, Thread
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -23,6 +23,9 @@ class MockHub(ThreadingHTTPServer):
         self.garbles = False
         self.status: int | None = None  # the answer to everything
         self.file_status: int | None = None  # the answer to every request for a file
+        self.page_for: str | None = None  # a proxy's login page answers every path that holds this
+        self.stalls_at: str | None = None  # every path that holds this gets no answer for seconds
+        self.stalled, self.closing = Event(), Event()
         self.requests = 0
         self.fetched: list[tuple[str, int]] = []  # file and first byte
 
@@ -40,6 +43,7 @@ def mock_hub() -> Iterator[MockHub]:
         try:
             yield hub
         finally:
+            hub.closing.set()
             hub.shutdown()
 
 
@@ -51,7 +55,14 @@ class _Handler(BaseHTTPRequestHandler):
         path = urlsplit(self.path).path
         owner, name, *rest = path.removeprefix("/api/models").strip("/").split("/")
         revisions = self.server.revisions.get(f"{owner}/{name}")
-        if self.server.status:
+        if self.server.stalls_at and self.server.stalls_at in path:
+            self.server.stalled.set()
+            self.server.closing.wait(5)
+            self.server.stalled.clear()
+            self._send(403, {})
+        elif self.server.page_for and self.server.page_for in path:
+            self._send(200, {"Content-Type": "text/html"}, b"<html>Please log in</html>")
+        elif self.server.status:
             self._send(self.server.status, {})
         elif not revisions:
             self._send(401, {"X-Error-Code": "RepoNotFound"})
@@ -65,7 +76,7 @@ class _Handler(BaseHTTPRequestHandler):
         elif self.server.token and self.headers["Authorization"] != f"Bearer {self.server.token}":
             self._send(401, {"X-Error-Code": "GatedRepo"})
         else:
-            self._send_file(rest[2], commit, revisions[commit][rest[2]])
+            self._send_file(rest[-1], commit, revisions[commit]["/".join(rest[2:])])
 
     def do_HEAD(self) -> None:
         self.do_GET()
@@ -74,7 +85,7 @@ class _Handler(BaseHTTPRequestHandler):
         entry: dict[str, Any] = {"rfilename": name}
         if self.server.lists_sizes:
             entry["size"] = len(content)
-            if name.endswith(".safetensors"):
+            if name.endswith((".safetensors", ".gguf")):
                 entry["lfs"] = {"size": len(content), "sha256": hashlib.sha256(content).hexdigest(), "pointerSize": 1}
         return entry
 

@@ -1,16 +1,20 @@
 import json
+import os
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import astuple
 from types import SimpleNamespace
 
+import gguf
 import numpy as np
 import pytest
 from huggingface_hub import constants, try_to_load_from_cache
 from safetensors.numpy import save
 
 from fovea_vlm.engine.hub.catalogue import CATALOGUE, DEFAULT_MODEL
-from fovea_vlm.engine.hub.model_folders import flaw, local_models
+from fovea_vlm.engine.hub.model_files import local_files
+from fovea_vlm.engine.hub.model_folders import flaw
 from fovea_vlm.engine.hub.resolve import resolve
 from fovea_vlm.errors import FoveaError
 from workbench.mock_hub import mock_hub
@@ -95,7 +99,7 @@ def test_only_the_needed_files_are_fetched_and_only_once(hub, root, lists_sizes)
     hub.requests = 0
     for spelling in (ID, f' "{ID}" ', f"https://huggingface.co/{ID}/tree/main", f"huggingface.co/{ID}?library=x"):
         assert resolve(spelling, [root]) == folder
-    assert (hub.requests, local_models([root])) == (0, [ID])
+    assert (hub.requests, local_files([root]).models) == (0, [ID])
 
 
 def test_without_roots_the_hubs_cache_is_filled_and_then_serves_roots_too(hub, root):
@@ -112,7 +116,7 @@ def test_without_roots_the_hubs_cache_is_filled_and_then_serves_roots_too(hub, r
 def test_a_cancelled_download_resumes_its_own_revision(hub, root, honours_ranges):
     with pytest.raises(Cancel):
         resolve(ID, [root], progress=cancel_halfway)
-    assert flaw(root / ID) and not local_models([root])
+    assert flaw(root / ID) and not local_files([root]).models
     hub.publish(ID, model_files(seed=1))
     hub.fetched.clear()
     hub.honours_ranges = honours_ranges
@@ -163,7 +167,7 @@ def test_a_download_never_replaces_the_users_files(hub, root, own):
     folder = put(root / DEFAULT_MODEL, files)
     with pytest.raises(FoveaError, match=rf"preprocessor_config.json is missing. Its {next(iter(own))} is not"):
         resolve(DEFAULT_MODEL, [root])
-    assert content(folder) == files and local_models([root]) == [DEFAULT_MODEL]
+    assert content(folder) == files and local_files([root]).models == [DEFAULT_MODEL]
 
 
 def test_a_refused_model_costs_only_its_config(hub, root):
@@ -268,7 +272,7 @@ def test_folders_of_any_name_depth_or_drive_are_listed_and_load_offline(hub, roo
     (root / "Plain" / "loop").symlink_to(root)
     (root / "dangling").symlink_to(tmp_path / "gone")
     roots = [tmp_path / "absent", root, drive]
-    assert local_models(roots) == ["linked", *names]
+    assert local_files(roots).models == ["linked", *names]
     for name, place in (names | {"linked": root}).items():
         assert resolve(name, roots) == resolve(name.replace("/", "\\"), roots) == resolve(place / name) == place / name
     assert hub.requests == 0
@@ -283,6 +287,120 @@ def test_a_name_is_never_a_way_out_of_the_roots(hub, root, tmp_path, name):
     with pytest.raises(FoveaError, match="neither a folder under"):
         resolve(name.format(outside=outside), [root])
     assert hub.requests == 0
+
+
+def test_a_proxys_page_is_neither_a_listing_nor_part_of_a_file(hub, root):
+    with pytest.raises(Cancel):
+        resolve(ID, [root], progress=cancel_halfway)
+    for hub.page_for in ("/api/", SECOND):
+        with pytest.raises(FoveaError, match="such as a proxy or a login page"):
+            resolve(ID, [root])
+    hub.page_for = None
+    assert content(resolve(ID, [root])) == FILES and hub.fetched[-1][1] > 0
+
+
+@pytest.mark.parametrize("place", ["/api/", "config.json", SECOND])
+def test_a_stalled_download_can_be_cancelled(hub, root, place):
+    def cancel_once_stalled(*_):
+        if hub.stalled.is_set():
+            raise Cancel
+
+    hub.stalls_at = place
+    with pytest.raises(Cancel):
+        resolve(ID, [root], progress=cancel_once_stalled)
+    assert hub.stalled.is_set()
+    hub.stalls_at = None
+    assert content(resolve(ID, [root])) == FILES
+
+
+def test_a_stale_index_is_passed_over_for_the_shards_that_are_there(hub, root):
+    stale = {"weight_map": {str(n): f"model-0000{n}-of-00004.safetensors" for n in range(1, 5)}}
+    files = FILES | {"model.safetensors.index.json": json.dumps(stale).encode()}
+    hub.publish(ID, files)
+    assert content(resolve(ID, [root])) == files
+
+
+def gguf_of(architecture, tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "any.gguf", architecture)
+    writer.add_tensor("weight", np.arange(MEGABYTE // 4, dtype=np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return (tmp_path / "any.gguf").read_bytes()
+
+
+@pytest.fixture
+def ggufs(hub, tmp_path):
+    models = ["Cat-Q4_K_M", "Cat-Q4_K_S", "Cat-UD-Q4_K_XL", *(f"BF16/Cat-BF16-0000{n}-of-00002" for n in (1, 2))]
+    files = dict.fromkeys((f"{name}.gguf" for name in models), gguf_of("qwen3vl", tmp_path))
+    files |= dict.fromkeys((f"mmproj-{kind}.gguf" for kind in ("F32", "F16", "Q8_0")), gguf_of("clip", tmp_path))
+    hub.publish(ID, files | {"README.md": b"", "config.json": b"{}", "flux-Q2_K.gguf": gguf_of("flux", tmp_path)})
+    return files
+
+
+@pytest.mark.parametrize(
+    ("typed", "names"),
+    [
+        (f"{ID}:Q4_K_M", ["Cat-Q4_K_M.gguf"]),
+        (f"hf.co/{ID}:ud-q4_k_xl", ["Cat-UD-Q4_K_XL.gguf"]),
+        (f"https://huggingface.co/{ID}/blob/main/Cat-Q4_K_S.gguf", ["Cat-Q4_K_S.gguf"]),
+        (f"{ID}:BF16", ["Cat-BF16-00001-of-00002.gguf", "Cat-BF16-00002-of-00002.gguf"]),
+    ],
+)
+def test_a_quantisation_fetches_only_its_files_and_one_mmproj(hub, root, ggufs, typed, names):
+    with pytest.raises(Cancel):
+        resolve(typed, [root], progress=cancel_halfway)
+    assert not local_files([root]).models
+    assert resolve(typed, [root]) == root / ID / names[0]
+    assert set(content(root / ID)) == {name for name, _ in hub.fetched} == {*names, "mmproj-F16.gguf"}
+    assert set(content(root / ID).values()) == set(ggufs.values())
+    requests, listing = hub.requests, local_files([root])
+    assert (listing.models, listing.mmprojs) == ([f"{ID}/{names[0]}"], [f"{ID}/mmproj-F16.gguf"])
+    assert resolve(typed, [root]) == resolve(listing.models[0], [root]) and hub.requests == requests
+
+
+def test_without_roots_a_gguf_goes_into_the_hubs_cache(hub, root, ggufs):
+    file, requests = resolve(f"{ID}:Q4_K_M"), hub.requests
+    assert try_to_load_from_cache(ID, file.name, cache_dir=constants.HF_HUB_CACHE) == str(file)
+    assert resolve(f"{ID}:Q4_K_M", [root]) == file and hub.requests == requests
+
+
+@pytest.mark.parametrize(
+    ("ending", "message"),
+    [("", "Add one of :BF16, :Q2_K, :Q4_K_M"), (":Q4_K", "0 files.*Cat-Q4_K_M.gguf"), (":Q2_K", "diffusion model")],
+)
+def test_a_gguf_that_cannot_be_had_costs_no_download(hub, root, ggufs, ending, message):
+    with pytest.raises(FoveaError, match=message):
+        resolve(ID + ending, [root])
+    assert not root.exists()
+
+
+def test_the_listing_tells_files_apart_and_reads_each_header_once(root, tmp_path, monkeypatch):
+    encoder, t5 = (save({key: np.zeros(1)}) for key in ("model.layers.0.self_attn.q_norm.weight", "encoder.block.0"))
+    put(root / "gguf", {"a.GGUF": gguf_of("gemma3", tmp_path), "config.json": b"{}", "broken.gguf": b"<html>"})
+    put(root / "adapter", {"adapter_config.json": b"{}", "adapter_model.safetensors": encoder})
+    put(root / "folder", FILES | {FIRST: encoder})
+    put(tmp_path / "te", {"qwen.safetensors": encoder, "t5.safetensors": t5, "eyes.gguf": gguf_of("clip", tmp_path)})
+    expected = ["folder", "gguf/a.GGUF", "text_encoders/qwen.safetensors"], ["text_encoders/eyes.gguf"], ["adapter"]
+    assert astuple(local_files([root], [tmp_path / "te"])) == expected
+    with monkeypatch.context() as closed:
+        closed.setattr("builtins.open", lambda *_: pytest.fail("a file was read again"))
+        assert astuple(local_files([root], [tmp_path / "te"])) == expected
+    assert resolve(expected[0][2], [root], encoder_roots=[tmp_path / "te"]) == tmp_path / "te" / "qwen.safetensors"
+    for name in ("../te/qwen.safetensors", "text_encoders/../any.gguf", str(tmp_path / "any.gguf")):
+        with pytest.raises(FoveaError, match="There is no model"):
+            resolve(name, [root], encoder_roots=[tmp_path / "te"])
+
+
+def test_only_links_are_followed_up_in_search_of_loops(root, monkeypatch):
+    """Resolving every folder and all its parents made 5,000 folders hold up each queued prompt for seconds."""
+    for number in range(50):
+        (root / "data" / str(number)).mkdir(parents=True)
+    put(root / "model")
+    with monkeypatch.context() as unresolved:
+        unresolved.setattr(os.path, "realpath", lambda *_: pytest.fail("a plain folder was resolved"))
+        assert local_files([root]).models == ["model"]
 
 
 def test_the_manual_lists_every_release_with_its_size():

@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 
-from fovea_vlm.engine.loading import source, transformers_folder
+from fovea_vlm.engine.loading import source, streaming, transformers_folder
 from fovea_vlm.engine.loading.load import load_weights
 from fovea_vlm.engine.loading.precision import plan
 from fovea_vlm.errors import FoveaError
@@ -147,11 +147,11 @@ def test_a_model_too_large_is_refused_before_any_weight_is_read(tmp_path):
     ("config", "message"),
     [
         ({"model_type": "home_made", "auto_map": {"AutoConfig": "own.Config"}}, "runs no code"),
-        ({"model_type": "llama"}, "'llama' model, which Fovea does not run"),
+        ({"model_type": "mistral"}, "'mistral' model, which Fovea does not run"),
         ({"quantization_config": {"quant_method": "mxfp4"}}, "quantised as 'mxfp4'"),
-        ({"quantization_config": {"quant_method": "awq", "bits": 4}}, "pip install gptqmodel"),
+        ({"quantization_config": {"quant_method": "awq", "bits": 4, "version": "gemv"}}, "pip install gptqmodel"),
         ({"quantization_config": {"quant_method": "compressed-tensors"}}, "pip install compressed-tensors"),
-        ({"quantization_config": {"load_in_4bit": True}}, "pip install bitsandbytes"),
+        ({"quantization_config": {"load_in_8bit": True}}, "pip install bitsandbytes"),
     ],
 )
 def test_an_unsupported_model_is_explained(tmp_path, monkeypatch, config, message):
@@ -201,7 +201,9 @@ def test_quantising_holds_one_dense_matrix_at_a_time(tmp_path, monkeypatch):
         return tensor
 
     monkeypatch.setattr(source.Stored, "__getitem__", watched)
-    dense = load(edited_copy("qwen3", tmp_path), "bf16")
+    with monkeypatch.context() as uncopied:  # so that the model keeps what was read, and the count shows it
+        uncopied.setattr(streaming, "owned", lambda tensor: tensor)
+        dense = load(edited_copy("qwen3", tmp_path), "bf16")
     assert max(alive) >= 14
     del dense, storages[:], alive[:]
     load(tmp_path, "int4")

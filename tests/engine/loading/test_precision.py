@@ -85,11 +85,12 @@ def test_a_table_on_the_host_serves_its_module_and_does_not_move():
 
 def test_an_fp8_checkpoint_keeps_its_size(planned):
     settings = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-    assert planned("Qwen3-VL-8B", 80, quantization_config=settings).precision == "int8"
+    assert planned("Qwen3-VL-8B", 80, quantization_config=settings).precision == "fp8"
+    assert planned("Qwen3-VL-8B", 7.3, quantization_config=settings).precision == "int4"
 
 
 def test_an_unknown_precision_is_refused(planned):
-    with pytest.raises(FoveaError, match="auto, bf16, fp16, fp32, int8, int4"):
+    with pytest.raises(FoveaError, match="auto, bf16, fp16, fp32, int8, int4, fp8"):
         planned("Qwen3-VL-4B", 80, "nf4")
 
 

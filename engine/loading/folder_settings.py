@@ -1,0 +1,51 @@
+"""Reads the small files of a model's folder, past what trainers, quantisers and editors leave in them."""
+
+import json
+import shutil
+import tempfile
+from codecs import BOM_UTF8
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+_SETTINGS = "config.json", "*processor_config.json", "tokenizer_config.json", "chat_template.json", "special_tokens*"
+_VOCABULARIES = "tokenizer.json", "vocab.*", "merges.txt", "added_tokens.json", "*.jinja", "*.model", "*.tiktoken"
+_CLASS_NAMES = "processor_class", "image_processor_type", "video_processor_type"
+
+
+def read_settings(file: Path) -> Any:
+    return json.loads(file.read_bytes(), object_hook=_mended)
+
+
+def _mended(settings: dict[str, Any]) -> dict[str, Any]:
+    if settings.get("use_cache", True) is None:
+        del settings["use_cache"]
+    if settings.get("do_resize") is False:  # its trainer resized the images itself
+        settings["do_resize"] = True
+    for key in _CLASS_NAMES:  # without a retired name, transformers goes by the model's type
+        if isinstance(name := settings.get(key), str) and not hasattr(transformers, name.removesuffix("Fast")):
+            del settings[key]
+    return settings
+
+
+@contextmanager
+def mended_folder(folder: Path) -> Iterator[Path]:
+    """transformers reads a processor only from a folder, so one that needs mending is copied, without its weights."""
+    mended = {}
+    for file in (file for pattern in _SETTINGS for file in folder.glob(pattern)):
+        with suppress(ValueError):  # transformers says what is wrong with it
+            stored = file.read_bytes()
+            if (settings := read_settings(file)) != json.loads(stored) or stored.startswith(BOM_UTF8):
+                mended[file.name] = json.dumps(settings)
+    if not mended:
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as copy:
+        for file in (file for pattern in (*_SETTINGS, *_VOCABULARIES) for file in folder.glob(pattern)):
+            shutil.copyfile(file, Path(copy, file.name))
+        for name, text in mended.items():
+            Path(copy, name).write_text(text, "ascii")
+        yield Path(copy)
