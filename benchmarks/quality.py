@@ -1,8 +1,9 @@
-"""What int8 and int4 cost in quality on trained weights, beside bitsandbytes. It needs no GPU."""
+"""What int8, fp8 and int4 cost in quality on trained weights, beside bitsandbytes. It needs no GPU."""
 
 import argparse
 import json
 import logging
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -78,9 +79,11 @@ def _language_parameters(model: Any) -> set[Tensor]:
     return {*model.get_decoder().parameters(), *model.lm_head.parameters()}
 
 
-def measure(name: str, count: int = len(_TOPICS)) -> dict[str, dict[str, float]]:
+def measure(name: str, count: int = len(_TOPICS), only: str = "") -> dict[str, dict[str, float]]:
     from fovea_vlm.engine.hub.resolve import resolve
     from fovea_vlm.kernels.dispatch import Kernels
+    from fovea_vlm.kernels.reference.linear import INPUT_GROUPS
+    from fovea_vlm.patches.quantised.weights import QuantisedWeight
     from workbench.in_memory import quantise_model
 
     folder = resolve(name)
@@ -89,9 +92,13 @@ def measure(name: str, count: int = len(_TOPICS)) -> dict[str, dict[str, float]]
     load = partial(loader.from_pretrained, folder, dtype=torch.bfloat16, use_kernels=False)
     inputs = passages(transformers.AutoProcessor.from_pretrained(folder), count)
 
-    def ours(precision: str) -> Any:
+    def ours(precision: str, rounds_inputs: bool = False) -> Any:
         model = load()
         quantise_model(model, precision, Kernels(torch.device("cpu")))
+        # The head is left out: a step gives it one token for each answer.
+        for module in model.get_decoder().layers.modules():
+            if isinstance(module, QuantisedWeight) and module.format in INPUT_GROUPS:
+                module.rounds_inputs = rounds_inputs
         return model
 
     def theirs(settings: dict[str, Any]) -> Any:
@@ -106,11 +113,14 @@ def measure(name: str, count: int = len(_TOPICS)) -> dict[str, dict[str, float]]
     reference = predictions(dense, inputs)
     candidates: dict[str, Callable[[], Any]] = {
         "fp32 (noise floor)": partial(load, dtype=torch.float32),
-        **{precision: partial(ours, precision) for precision in ("int8", "int4")},
+        **{precision: partial(ours, precision) for precision in ("int8", "fp8", "int4")},
+        **{f"{precision}, 8-bit activations": partial(ours, precision, True) for precision in ("int8", "fp8", "int4")},
         **{label: partial(theirs, settings) for label, settings in _BITSANDBYTES.items()},
     }
     results = {}
     for label, build in candidates.items():
+        if not re.search(only, label):
+            continue
         model = build()
         results[label] = {**language_size(model, weights), **distance(reference, predictions(model, inputs))}
         print(name, label, json.dumps(results[label]), flush=True)
@@ -119,11 +129,13 @@ def measure(name: str, count: int = len(_TOPICS)) -> dict[str, dict[str, float]]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", metavar="REGEX", help="measure the formats whose names match")
     parser.add_argument("--json", type=Path, required=True, metavar="FILE")
     arguments = parser.parse_args()
     prepare()
     logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # it warns of a cast at every call
-    arguments.json.write_text(json.dumps({name: measure(name) for name in MODELS}, indent=1), encoding="utf-8")
+    results = {name: measure(name, only=arguments.only) for name in MODELS}
+    arguments.json.write_text(json.dumps(results, indent=1), encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -33,17 +33,20 @@ def _codes(values: Tensor, columns: int, format: Format) -> Tensor:
     layout = LAYOUTS[format]
     if layout.low:
         codes = from_planes(values, columns, layout)
-        return _table(layout.table, values.device)[codes.int()] if layout.table else codes
+        if not layout.table:
+            return codes
+        return _table(layout.table, values.device).index_select(0, codes.int().flatten()).view(codes.shape)
     if format == "int4_tiled":
         pairs = values.view(len(values) // TILE_ROWS, -1, TILE_ROWS, GROUP // 2).transpose(1, 2)
         return torch.cat((pairs & 15, pairs >> 4), dim=-1).reshape(len(values), -1)
-    return values if format == "int8" else _table("e4m3", values.device)[values.int()]
+    if format == "int8":
+        return values
+    # Not every device has the fp8 type. Its fields move to a float16's places, where they read as a 256th.
+    return values.view(torch.int8).short().bitwise_left_shift_(7).bitwise_and_(~0x4000).view(torch.float16).mul_(256)
 
 
 @cache
 def _table(name: str, device: torch.device) -> Tensor:
-    if name == "e4m3":  # not every device has the type
-        return torch.arange(256, dtype=torch.uint8, device="cpu").view(torch.float8_e4m3fn).float().to(device)
     return torch.tensor(TABLES[name], dtype=torch.float32, device=device)
 
 

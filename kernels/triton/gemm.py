@@ -10,7 +10,8 @@ from torch import Tensor
 from ..formats.matrix import Matrix
 from ..profiles.gpu import describe
 from ..profiles.matmul_tiles import GemmTile, gemm_splits, gemm_tiles, partial_sums
-from .gemv import await_inputs, early_launch, stored_values
+from .gemv import early_launch, stored_values
+from .launcher import take_turn
 from .tiles import weight_tile
 
 _compiled: set[Hashable] = set()
@@ -62,7 +63,7 @@ def _gemm(
     BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
+    take_turn(EARLY)
     output = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     row = tl.minimum(output, rows - 1).to(tl.int64)
     target = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)

@@ -9,6 +9,7 @@ from ..formats.matrix import Matrix
 from ..profiles.gpu import Gpu, describe
 from ..profiles.matmul_tiles import gemv_tile, has_e4m3, lanes
 from .activation import activate
+from .launcher import take_turn
 from .tiles import code_pairs, looked_up, plain_floats, step_and_zero
 
 # A small integer's bits, read as a float, are that integer times 2**-149. So codes need no conversion:
@@ -18,16 +19,8 @@ _AFTER = tl.constexpr(2.0**59)
 _RUN = tl.constexpr(8)  # neighbouring values that one load gives a thread
 
 
-@triton.jit
-def await_inputs(EARLY: tl.constexpr) -> None:
-    """A kernel that was launched early may read nothing but weights before this, and write nothing."""
-    if EARLY:
-        tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
-
-
 def early_launch(gpu: Gpu) -> dict[str, bool]:
-    """From Hopper on, a kernel can be launched while the one before it still runs, and wait inside."""
+    """What `Launcher.early` adds to a launch. Until `take_turn`, the kernel may only read weights."""
     return {"EARLY": True, "launch_pdl": True} if gpu.sm >= 90 else {"EARLY": False}
 
 
@@ -68,7 +61,7 @@ def _plain_rows(
     for start in tl.static_range(0, AHEAD * BLOCK, BLOCK):
         weights = _load(starts, start + place, COLUMNS, start + BLOCK <= COLUMNS, "evict_first")
         ahead += (weights,)  # type: ignore[assignment]
-    await_inputs(EARLY)
+    take_turn(EARLY)
     total = tl.zeros((ROWS, THREADS), tl.float32)
     for start in tl.static_range(0, COLUMNS, BLOCK):
         if start < AHEAD * BLOCK:
@@ -127,7 +120,7 @@ def _coded_rows(
     for first in tl.static_range(0, RUNS, THREADS):
         pairs = code_pairs(values, row, first, RUNS, LAYOUT, THREADS, False)
         steps, zeros = step_and_zero(scales, row, first, RUNS, LAYOUT, THREADS, False)
-        await_inputs(EARLY and first == 0)
+        take_turn(EARLY and first == 0)
         for half in tl.static_range(4 // PARTS):
             coded, inputs = tl.zeros((ROWS, THREADS, 4), tl.float32), tl.zeros((1, THREADS, 4), tl.float32)
             for part in tl.static_range(half * PARTS, (half + 1) * PARTS):
@@ -165,7 +158,7 @@ def _gemv(
     index = tl.arange(0, ROWS)
     row = (tl.minimum(first + index // PARTS, outputs - 1) + index % PARTS * outputs).to(tl.int64)
     if chosen is not None:
-        await_inputs(EARLY)
+        take_turn(EARLY)
         pair = tl.program_id(1)
         row += tl.load(chosen + pair) * (PARTS * outputs)
         x += pair // pairs_per_x * COLUMNS

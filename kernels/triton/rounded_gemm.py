@@ -9,7 +9,8 @@ from ..formats.matrix import Matrix
 from ..profiles.gpu import describe
 from ..profiles.matmul_tiles import rounded_tile
 from ..reference.linear import INPUT_GROUPS
-from .gemv import await_inputs, early_launch
+from .gemv import early_launch
+from .launcher import take_turn
 from .tiles import small_float
 
 _ROUNDED_BLOCK = 2048
@@ -41,7 +42,7 @@ def _round_inputs(
     EARLY: tl.constexpr,
 ) -> None:
     TYPE: tl.constexpr = codes.dtype.element_ty
-    await_inputs(EARLY)
+    take_turn(EARLY)
     token = tl.program_id(0)
     x += token.to(tl.int64) * columns
     codes += token.to(tl.int64) * columns
@@ -87,7 +88,7 @@ def _rounded_gemm(
     EARLY: tl.constexpr,
 ) -> None:
     tl.static_assert(GROUP == 0 or GROUP == BLOCK)
-    await_inputs(EARLY)
+    take_turn(EARLY)
     band, within = tl.program_id(0) // (_BAND * tl.cdiv(rows, ROWS)), tl.program_id(0) % (_BAND * tl.cdiv(rows, ROWS))
     height = tl.minimum(tl.cdiv(tokens, TOKENS) - band * _BAND, _BAND)
     target = (band * _BAND + within % height) * TOKENS + tl.arange(0, TOKENS)
