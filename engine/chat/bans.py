@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..limits import phrases_of
-from .spellings import Spellings, folded, is_in_word, whole_letters
+from .spellings import Spellings, folded, is_in_word
 from .vocabulary import Vocabulary
 
 
@@ -40,30 +40,38 @@ class Bans:
                 self._endings.setdefault(phrase[:length], []).append(phrase[length:])
         self._whole = {in_word: self._without_whole_phrases(in_word) for in_word in (False, True)}
         self.allowed = lru_cache(1024)(self._allowed)  # 19 kB each
-        self._step = lru_cache(65_536)(self._read)
         self._enders = lru_cache(4096)(self._tokens_that_end)
 
     def after(self, place: Place, token: int) -> Place:
-        return self._step(place, token)[0]
+        text, unfinished = self._spellings.read(place.unfinished, token)
+        return self._after(place, text, unfinished)
 
-    def _read(self, place: Place, token: int) -> tuple[Place, bool]:
-        """The place after a token, and whether that token ends a phrase."""
-        text, unfinished = whole_letters(place.unfinished + self._spellings.bytes[token])
-        begun, in_word, ends = place.begun, place.in_word, False
-        for number, letter in enumerate(text):
-            if letter == " " and begun and begun[0].endswith(" "):
-                continue
-            inside = in_word and is_in_word(letter)
-            ends |= bool(number and not inside and self._phrases.intersection(begun))
-            longer = (start + letter for start in (begun if inside else (*begun, "")))
-            begun, in_word = tuple(start for start in longer if start in self._endings), is_in_word(letter)
-        return Place(begun, in_word, unfinished), ends or bool(text and self._phrases.intersection(begun))
+    def _after(self, place: Place, text: str, unfinished: bytes = b"") -> Place:
+        begun, in_word, _ = place
+        if begun and begun[0].endswith(" "):
+            text = text.removeprefix(" ")
+        if not text:
+            return Place(begun, in_word, unfinished)
+        starts = [start + text for start in begun if start + text in self._endings]
+        for index, letter in enumerate(text):
+            if text[index:] in self._endings:
+                follows_word = is_in_word(text[index - 1]) if index else in_word
+                if not (follows_word and is_in_word(letter)):
+                    starts.append(text[index:])
+        return Place(tuple(starts), is_in_word(text[-1]), unfinished)
+
+    def _ends_phrase(self, place: Place, token: int) -> bool:
+        text = self._spellings.read(place.unfinished, token)[0]
+        ends = (
+            end for end in range(1, len(text) + 1) if not (is_in_word(text[end - 1]) and is_in_word(text[end:][:1]))
+        )
+        return any(self._phrases.intersection(self._after(place, text[:end]).begun) for end in ends)
 
     def _allowed(self, place: Place) -> np.ndarray:
         only = self._vocabulary.only
         if place.unfinished:  # any other token leaves a broken letter, after which a word may begin
             finishers = self._spellings.finishers
-            harmless = only(token for token in finishers if not self._read(place, token)[1])
+            harmless = only(token for token in finishers if not self._ends_phrase(place, token))
             return self._whole[False] & ~only(finishers) | harmless
         barred = [token for start in place.begun for token in self._enders(start)]
         return self._whole[place.in_word] & ~only(barred) if barred else self._whole[place.in_word]

@@ -28,6 +28,14 @@ class Template:
         self._system_form = self._find_system_form() if self.source else None
 
     def render(self, system: str, messages: Sequence[Message], **switches: bool) -> str:
+        text = self._render(system, messages, **switches)
+        return self._with_one_mark(text, messages) if self._own_mark else text
+
+    def greeting(self, **switches: bool) -> str:
+        """A prompt to learn the template's habits from."""
+        return self._render("", [("user", [text_part("Hello")])], **switches)
+
+    def _render(self, system: str, messages: Sequence[Message], **switches: bool) -> str:
         if self.source is None:
             return self._render_plain(system, messages)
         turns = [{"role": role, "content": self._content(parts)} for role, parts in messages]
@@ -36,13 +44,12 @@ class Template:
         elif system:
             turns[0]["content"] = self._content([text_part(f"{system}\n\n"), *messages[0][1]])
         try:
-            text = self._apply(turns, **switches)
+            return self._apply(turns, **switches)
         except _FAULTS as error:
             raise FoveaError(
                 f"The model's chat template refuses this conversation: {error}. "
                 "If it refuses every one, copy chat_template.jinja from the original model's folder."
             ) from error
-        return self._with_own_marks(text, messages) if self._own_mark else text
 
     @property
     def answers_after_space(self) -> bool:
@@ -80,13 +87,15 @@ class Template:
         parts = [text_part(self._marks[part["type"]]) if part["type"] in self._marks else part for part in parts]
         return parts if self._takes_parts else "".join(part.get("text", "") for part in parts)
 
-    def _with_own_marks(self, text: str, messages: Sequence[Message]) -> str:
-        """JoyCaption's template writes one image mark into each question, however many images that has."""
-        counts = [sum(part["type"] == "image" for part in parts) for role, parts in messages if role == "user"]
-        first, *rest = text.split(self._own_mark)
-        if len(rest) != len(counts):
-            counts = [sum(counts), *[0] * len(rest)]
-        return first + "".join(self._own_mark * count + piece for count, piece in zip(counts, rest, strict=False))
+    def _with_one_mark(self, text: str, messages: Sequence[Message]) -> str:
+        """JoyCaption's template writes an image mark into each question, whether or not that has an image."""
+        if (count := sum(part["type"] == "image" for _, parts in messages for part in parts)) != 1:
+            raise FoveaError(
+                f"This model's chat template takes one image, and it was given {count}. "
+                "Ask about each image on its own, with no video and no references."
+            )
+        before, mark, after = text.partition(self._own_mark)
+        return before + mark + after.replace(mark, "")
 
     def _apply(self, turns: list[dict[str, Any]], **switches: bool) -> str:
         options = {"chat_template": self.source, "tokenize": False, "add_generation_prompt": True}

@@ -4,7 +4,6 @@ from typing import Any
 
 from ...errors import FoveaError
 from ..families.family import THINK_TAGS, Family
-from .prompt_media import text_part
 from .template import Template
 
 
@@ -24,9 +23,8 @@ class Thinking:
         self.possible = self._has_switch = self._by_default = False
         if self.markup is None:
             return
-        question = [("user", [text_part("Hello")])]
-        unset = template.render("", question)
-        on, off = (template.render("", question, enable_thinking=switch) for switch in (True, False))
+        unset = template.greeting()
+        on, off = (template.greeting(enable_thinking=switch) for switch in (True, False))
         self._has_switch = on != off
         self._by_default = self._is_open(unset) or (self._has_switch and unset == on)
         self.possible = self._has_switch or self._by_default

@@ -11,7 +11,7 @@ TEXT = "Décris l'image.\n用中文回答。 {size} 100%"
 def test_every_preset_gives_a_prompt_of_its_own():
     plain = [name for name in presets(None) if not name.startswith("rewrite")]
     assert plain[0] == presets(None)[0] == "detailed_caption"
-    assert len({prompt_for(name, " \n", None) for name in plain}) == len(plain) == 7
+    assert len({prompt_for(name, " \n", None) for name in plain}) == len(plain) == 16
     assert {prompt_for(name, TEXT, None) for name in plain} == {TEXT}
 
 

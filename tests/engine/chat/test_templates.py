@@ -47,13 +47,15 @@ def test_other_families_place_their_images_in_such_a_template(kit, name):
     assert model.count(model.build("Hi", [IMAGE]), token) == own.count(own.build("Hi", [IMAGE]), token) > 0
 
 
-def test_a_template_that_writes_its_own_image_mark_gets_one_for_each_image(kit):
+def test_a_template_that_writes_its_own_image_mark_takes_one_image(kit):
     model = kit("qwen3_vl", template(f"{{% if turn.role == 'user' %}}{MARK}{{% endif %}}{{{{ '' + turn.content }}}}"))
     one = model.build("Hi", [IMAGE])
     assert one.inputs["input_ids"].tolist() == kit("qwen3_vl").build("Hi", [IMAGE]).inputs["input_ids"].tolist()
-    others = model.build("Hi"), model.build("Hi", [IMAGE] * 2), model.build("And?", history=[Turn(one.request, "A.")])
-    each = model.count(one, "<|image_pad|>")
-    assert [model.count(prompt, "<|image_pad|>") for prompt in others] == [0, 2 * each, each] and not one.notes
+    later = model.build("And?", history=[Turn(one.request, "A.")])
+    assert model.count(later, "<|image_pad|>") == model.count(one, "<|image_pad|>") and not one.notes
+    for count in (0, 2):
+        with pytest.raises(FoveaError, match="takes one image"):
+            model.build("Hi", [IMAGE] * count)
 
 
 def test_a_bare_tokenizer_with_a_template_that_wants_parts_keeps_the_question(kit):
