@@ -10,20 +10,19 @@ import sys
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import fields, replace
-from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .cli_flags import CUSTOM_SAMPLING, parser
 from .cli_model import load_model
 from .cli_parts import Status
 from .engine.chat.presets import prompt_for
-from .engine.request import Clip, Request
-from .engine.tasks.dataset_files import VIDEOS, about_file, survey
+from .engine.limits import MAX_COUNT, validate
+from .engine.request import Clip, Reply, Request
+from .engine.tasks.dataset_files import Dataset, about_file, is_video
+from .engine.tasks.enhancement import enhancement
 from .errors import FoveaError
-
-if TYPE_CHECKING:
-    pass
+from .printable import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -32,7 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     flags = parser().parse_args(argv)
     try:
-        return {"describe": _describe, "caption": _caption, "doctor": _doctor}[flags.command](flags)
+        commands = {"describe": _describe, "caption": _caption, "restore": _restore, "doctor": _doctor}
+        return commands[flags.command](flags)
     except FoveaError as error:
         _say(str(error))
         return 1
@@ -48,38 +48,52 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _describe(flags: argparse.Namespace) -> int:
-    requests = _requests(flags)
+    if not 1 <= flags.count <= MAX_COUNT:
+        raise FoveaError(f"--count must be from 1 to {MAX_COUNT}, not {flags.count}.")
+    questions = _requests(flags)
+    for question in questions:
+        validate(question)  # a mistake should not cost a download
+    requests = [variation for question in questions for variation in question.variations(flags.count)]
     _check_report_file(flags.report)
-    names = [f"{file}: " for file in flags.files] if len(requests) > 1 else [""]
-    outcomes, shown = {}, 0
+    files = [f"{printable(str(file), '')}: " for file in flags.files] if len(questions) > 1 else [""]
+    names = [file for file in files for _ in range(flags.count)]
+    outcomes, shown, answered = {}, 0, 0
     with closing(load_model(flags).run(requests)) as run:
         for index, outcome in run:
             outcomes[index] = outcome
             while shown in outcomes:
-                reply, name = outcomes[shown], names[shown]
+                answered += _print_answer(names[shown], outcomes[shown])
                 shown += 1
-                if isinstance(reply, FoveaError):
-                    _say(f"{name}{reply}")
-                    continue
-                if reply.finish_reason == "length":
-                    _say(f"{name}The answer was truncated. Raise --max-tokens.")
-                print(f"{name}{reply.text}", flush=True)
         replies = [reply for _, reply in sorted(outcomes.items()) if not isinstance(reply, FoveaError)]
         _conclude(run.report(replies), flags)
-    return int(len(replies) < len(requests))
+    return int(answered < len(requests))
+
+
+def _print_answer(name: str, reply: Reply | FoveaError) -> bool:
+    if isinstance(reply, FoveaError):
+        _say(printable(f"{name}{reply}", ""))
+        return False
+    if reply.finish_reason == "length":
+        _say(f"{name}The answer was truncated. Raise --max-tokens.")
+    if not reply.text.strip():
+        _say(f"{name}The answer is empty. Ask in other words, or try another --seed.")
+    print(f"{name}{printable(reply.text)}", flush=True)
+    return bool(reply.text.strip())
 
 
 def _requests(flags: argparse.Namespace) -> list[Request]:
     question, files = _question(flags), flags.files
     if missing := [file for file in files if not os.path.isfile(file)]:
         raise FoveaError(f"There is no file {missing[0]}. Check the path; for a folder, use `fovea caption`.")
+    if flags.target:
+        return [_enhancement(flags, question)]
     if not files:
         if not flags.prompt.strip():
             raise FoveaError("Name an image or a video, or ask about text alone with --prompt.")
         return [question]
     if flags.batch_mode == "each":
         return [about_file(question, file) for file in files]
-    if any(file.suffix.lower() in VIDEOS for file in files):
+    if any(map(is_video, files)):
         raise FoveaError(f"--batch-mode {flags.batch_mode} takes images only. Leave it out for video files.")
     if flags.batch_mode == "together":
         return [replace(question, images=files)]
@@ -91,27 +105,76 @@ def _requests(flags: argparse.Namespace) -> list[Request]:
     return [replace(question, video=Clip(frames, [index / flags.fps for index in range(len(frames))]))]
 
 
+def _enhancement(flags: argparse.Namespace, question: Request) -> Request:
+    """As Enhance Prompt asks, but for the flags that were given."""
+    if any(map(is_video, flags.files)):
+        raise FoveaError("--target takes images only. Leave out the video files.")
+    given = {
+        field.name: value
+        for field in fields(Request)
+        if field.name != "prompt" and (value := getattr(question, field.name)) != field.default
+    }
+    return replace(enhancement(flags.prompt, flags.target, flags.files), **given)
+
+
 def _caption(flags: argparse.Namespace) -> int:
-    from .engine.tasks.dataset import caption_folder
+    from .engine.tasks.dataset import Captioning
+    from .engine.tasks.dataset_survey import Options, Survey
 
-    question = _question(flags)
-    survey(flags.folder, flags.existing, flags.recursive)  # a wrong path should not cost a download
+    options = Options(**{field.name: getattr(flags, field.name) for field in fields(Options)})
+    survey = Survey(flags.folder, _question(flags), options, flags.model)  # a mistake should not cost a download
     _check_report_file(flags.report)
-    status = Status()
+    captioning, status, total = Captioning(survey), Status(), len(survey.pending)
 
-    def show(done: int, total: int, seconds_left: float) -> None:
-        status.show(f"{done} of {total}, {timedelta(seconds=round(seconds_left))} left", done == total)
+    def show(*_: object) -> None:
+        if status.due():
+            status.show(captioning.status(", "), last=False)
 
-    options = {name: getattr(flags, name) for name in ("prefix", "suffix", "existing", "recursive", "batch_size")}
-    report = caption_folder(load_model(flags), flags.folder, question, progress=show, **options)
+    if total:
+        vlm = load_model(flags)
+        try:
+            report = captioning.run(vlm, watch=show)
+        finally:
+            status.show(captioning.status(", "), last=True)
+    else:
+        _say("There is nothing to caption, so no model was loaded.")
+        report = _report_without_a_model(flags.model) | captioning.tally.conclude()
     for failure in report["failed"]:
-        _say(f"{failure['file']}: {failure['reason']}")
+        _say(printable(f"{failure['file']}: {failure['reason']}", ""))
     _conclude(report, flags)
     print(
         f"{report['written']} written ({len(report['cut'])} truncated), "
         f"{report['skipped']} skipped, {len(report['failed'])} failed"
     )
     return int(bool(report["failed"]))
+
+
+def _report_without_a_model(model: str) -> dict[str, Any]:
+    """Scripts find the same keys as after any other run."""
+    return {
+        "model": model,
+        **dict.fromkeys(("device", "precision", "decoder")),
+        "graph": False,
+        "batch_size": 0,
+        "attention": {"requested": None, "vision": {}, "prefill": {}, "decode": {}},
+        "kernels": {},
+        "reused_features": 0,
+        "seconds": dict.fromkeys(("prepare", "vision", "prefill", "setup", "decode", "total"), 0.0),
+        "tokens_per_second": 0.0,
+    }
+
+
+def _restore(flags: argparse.Namespace) -> int:
+    from .engine.tasks.dataset_history import History
+
+    history = History(Dataset(flags.folder))
+    undo = history.last()
+    _say(printable(f"Undoing {undo}.", ""))
+    result = history.restore(undo)
+    for line in (*(f"{caption} was edited since, and stays." for caption in result.changed_since), *result.failed):
+        _say(printable(line, ""))
+    print(result)
+    return int(bool(result.failed))
 
 
 def _doctor(flags: argparse.Namespace) -> int:
@@ -136,7 +199,8 @@ def _question(flags: argparse.Namespace) -> Request:
             raise FoveaError(f"The schema {flags.json_schema} cannot be read as UTF-8 text: {error}") from error
         if not values["json_schema"].strip():
             raise FoveaError(f"The schema {flags.json_schema} is empty. Write a JSON Schema in it.")
-    if flags.sampling != "custom" and any(values[name] != getattr(Request, name) for name in CUSTOM_SAMPLING):
+    custom = flags.sampling == "custom" or getattr(flags, "target", None)
+    if not custom and any(values[name] != getattr(Request, name) for name in CUSTOM_SAMPLING):
         _say("--temperature and its like have no effect without --sampling custom.")
     return Request(**values)
 
@@ -162,8 +226,8 @@ def _conclude(report: dict[str, Any], flags: argparse.Namespace) -> None:
 
 
 def _as_json(value: dict[str, Any]) -> str:
-    return json.dumps(value, indent=2, ensure_ascii=False)
+    return printable(json.dumps(value, indent=2, ensure_ascii=False))
 
 
 def _say(text: str) -> None:
-    print(f"fovea: {text}", file=sys.stderr)
+    print(f"fovea: {printable(text)}", file=sys.stderr)

@@ -6,6 +6,8 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from .printable import printable
+
 
 def flag(group: argparse._ActionsContainer, name: str, default: Any, text: str, **options: Any) -> None:
     text += f" (default: {default})" if default != "" else ""
@@ -16,15 +18,32 @@ def choice(group: argparse._ActionsContainer, name: str, choices: Sequence[str],
     flag(group, name, choices[0], text, choices=choices)
 
 
+def lines_flag(group: argparse._ActionsContainer, name: str, text: str) -> None:
+    """For an input that takes one phrase a line, which a shell makes hard to type."""
+    text += "; repeat the flag for more"
+    group.add_argument("--" + name.replace("_", "-"), action=_Lines, default="", metavar="PHRASE", help=text)
+
+
+class _Lines(argparse.Action):
+    def __call__(self, _: argparse.ArgumentParser, flags: argparse.Namespace, typed: Any, __: Any = None) -> None:
+        setattr(flags, self.dest, f"{getattr(flags, self.dest)}\n{typed}".removeprefix("\n"))
+
+
 class Status:
     """One line that is rewritten on a terminal, and a line now and then in a log."""
 
     def __init__(self) -> None:
         self._due = 0.0
         self._text = ""
+        self._open = False  # the line has no end yet
+
+    def due(self) -> bool:
+        return time.monotonic() >= self._due
 
     def show(self, text: str, last: bool) -> None:
-        live = sys.stderr.isatty()
-        if text != self._text and (last or time.monotonic() >= self._due):
-            print(text.ljust(len(self._text)), end="\r" if live and not last else "\n", file=sys.stderr, flush=True)
+        live, text = sys.stderr.isatty(), printable(text, "")
+        if (text != self._text and (last or self.due())) or (last and self._open):
+            line = text.ljust(len(self._text)) if live else text
+            print(line, end="\r" if live and not last else "\n", file=sys.stderr, flush=True)
             self._due, self._text = time.monotonic() + (0.2 if live else 10), text
+            self._open = live and not last

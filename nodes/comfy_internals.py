@@ -1,6 +1,7 @@
 """What Fovea takes from ComfyUI outside comfy_api. Only versions.py, which must load on any ComfyUI, takes more."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from server import PromptServer as PromptServer
 
 def register_folders() -> None:
     folder_paths.add_model_folder_path("LLM", os.path.join(folder_paths.models_dir, "LLM"))
+    with suppress(OSError):  # on a read-only install, the built-in presets still work
+        preset_folder().mkdir(parents=True, exist_ok=True)
 
 
 def model_roots() -> list[Path]:
@@ -47,6 +50,11 @@ def preset_folder() -> Path:
 def dataset_roots() -> list[Path]:
     own = folder_paths.get_input_directory(), folder_paths.get_output_directory()
     return [Path(os.path.abspath(root)) for root in (*own, *folder_paths.get_folder_paths("datasets"))]
+
+
+def extra_paths_file() -> Path:
+    """ComfyUI reads it from beside its main.py, whatever --base-directory says."""
+    return Path(folder_paths.__file__).resolve().with_name("extra_model_paths.yaml")
 
 
 def watch_for_cancel(*_: object) -> None:

@@ -15,6 +15,8 @@ from .enhance_prompt import FoveaEnhancePrompt
 from .generate import FoveaGenerate
 from .json_field import FoveaJsonField
 from .load_model import FoveaLoadModel
+from .review_captions import FoveaReviewCaptions
+from .review_routes import add_review_routes
 from .versions import library_problem
 from .wording import FoveaWording
 
@@ -24,6 +26,7 @@ class FoveaExtension(ComfyExtension):
         register_folders()
         custom_ops.register()
         PromptServer.instance.routes.get("/fovea/backends")(_backends)
+        add_review_routes(PromptServer.instance.routes)
         if problem := library_problem():
             logging.warning(problem)
 
@@ -32,6 +35,7 @@ class FoveaExtension(ComfyExtension):
             FoveaLoadModel,
             FoveaGenerate,
             FoveaCaptionFolder,
+            FoveaReviewCaptions,
             FoveaDetect,
             FoveaCompareBackends,
             FoveaWording,

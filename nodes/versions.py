@@ -11,7 +11,8 @@ OLDEST_LIBRARIES = {"transformers": "5.17", "huggingface-hub": "1.31"}
 _OUTPUTS = {
     "FoveaLoadModel": ("FOVEA_VLM",),
     "FoveaGenerate": ("STRING", "STRING", "STRING", "FOVEA_HISTORY"),
-    "FoveaCaptionFolder": ("STRING",),
+    "FoveaCaptionFolder": ("STRING", "STRING", "STRING"),
+    "FoveaReviewCaptions": (),
     "FoveaDetect": ("BOUNDING_BOX", "MASK", "IMAGE", "STRING", "STRING"),
     "FoveaCompareBackends": ("IMAGE", "STRING"),
     "FoveaWording": ("FOVEA_WORDING",),

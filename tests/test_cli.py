@@ -3,20 +3,26 @@ import os
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import jsonschema
 import pytest
 from PIL import Image
 from skimage import data
 
+from fovea_vlm import cli
 from fovea_vlm.cli import main
 from fovea_vlm.engine.request import Request
+from fovea_vlm.engine.runtime.context import Context
+from fovea_vlm.engine.tasks.enhancement import TARGETS, enhancement
 from fovea_vlm.engine.vlm import load
+from fovea_vlm.printable import printable
 from workbench.checkpoints import tiny_checkpoint
 from workbench.films import film
 from workbench.pack import ROOT
 
 SMOLVLM = ["--model", "HuggingFaceTB/SmolVLM-256M-Instruct", "--device", "cpu", "--precision", "fp32"]
+TARGET = next(iter(TARGETS))
 BRIEF = ["--max-megapixels", "0.25", "--sampling", "greedy"]
 LAUNCH = "from workbench.pack import load_pack; load_pack(); from fovea_vlm.cli import main; raise SystemExit(main())"
 
@@ -74,7 +80,7 @@ def test_describe_prints_the_engines_answers_in_order_and_goes_on_after_a_bad_fi
         [*requests, Request(images=["cup.png"], **options)]
     )
     names = [files[0], "clip.mp4", "cup.png"]
-    assert output == "".join(f"{name}: {reply.text}\n" for name, reply in zip(names, replies, strict=True))
+    assert output == "".join(f"{name}: {printable(reply.text)}\n" for name, reply in zip(names, replies, strict=True))
     assert "bad.jpg cannot be read" in errors and "cup.png: The answer was truncated" in errors
     assert [reply["frames"] for reply in report(here)["replies"]] == [1, 4, 1]
 
@@ -133,6 +139,88 @@ def test_caption_sums_up_and_fails_if_a_file_did(here, tiny, capsys):
 def test_mistakes_get_a_message_and_status_1(here, tiny, capsys, arguments, message):
     assert main([arguments[0], *tiny, *arguments[1:]]) == 1
     assert message in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["describe", "cup.png", "--max-tokens", "999999"], "max_tokens must be"),
+        (["describe", "cup.png", "--count", "0"], "--count"),
+        (["describe", "cup.png", "--presence-penalty", "99"], "presence_penalty"),
+        (["describe", "--target", TARGET], "nothing to enhance"),
+        (["caption", ".", "--max-megapixels", "65"], "max_megapixels must be"),
+        (["caption", ".", "--batch-size", "-1"], "batch_size"),
+        (["caption", ".", "--limit", "-1"], "limit"),
+        (["caption", ".", "--extension", ".py"], "must end in"),
+        (["caption", ".", "--pattern", "*.jpg"], "matches the pattern"),
+        (["restore", "."], "nothing to undo"),
+        (["restore", "typo"], "no folder typo"),
+    ],
+)
+def test_a_mistake_is_named_before_a_model_is_fetched(here, monkeypatch, capsys, arguments, message):
+    monkeypatch.setattr(cli, "load_model", lambda _: pytest.fail("The model was loaded."))
+    assert main(arguments) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_a_folder_with_nothing_to_do_loads_no_model_and_keeps_the_reports_keys(here, monkeypatch, capsys):
+    monkeypatch.setattr(cli, "load_model", lambda _: pytest.fail("The model was loaded."))
+    for image in here.glob("*.png"):
+        image.with_suffix(".txt").write_text("mine")
+    assert main(["caption", ".", "--export", "metadata.jsonl", "--report", "report.json"]) == 0
+    output, errors = capsys.readouterr()
+    assert output == "0 written (0 truncated), 2 skipped, 0 failed\n" and "nothing to caption" in errors
+    assert (here / "metadata.jsonl").read_text("utf-8").count("mine") == 2
+    keys = json.loads((ROOT / "tests" / "server" / "frozen" / "interface.json").read_bytes())["report"]
+    assert {*keys["all"], *keys["folder"]} <= report(here).keys()
+    assert all(set(keys[part]) <= report(here)[part].keys() for part in ("attention", "seconds"))
+
+
+def test_chosen_files_are_added_to_and_restored(here, tiny, capsys):
+    old = {here / "cup.tags": b"cup, Blurry\r\n", here / "猫 [1].tags": b"cat"}
+    for file, content in old.items():
+        file.write_bytes(content)
+    choice = ["--extension", "tags", "--redo-if", "blurry", "--redo-if", "dog", "--existing", "append"]
+    assert main(["caption", ".", *tiny, *choice, "--start-with", "This {file_name} is", "--max-tokens", "20"]) == 0
+    assert (here / "cup.tags").read_text("utf-8").startswith("cup, Blurry, This cup is")
+    assert "1 skipped" in capsys.readouterr().out
+    assert main(["restore", "."]) == 0
+    output, errors = capsys.readouterr()
+    assert output.startswith("1 restored, 0 removed") and "(append)" in errors and "cup.tags" in errors
+    assert {file: file.read_bytes() for file in old} == old
+
+
+def test_count_target_and_wording_ask_as_the_nodes_do(here, tiny, capsys):
+    wording = ["--instructions", "Be brief.", "--banned-phrases", "a", "--banned-phrases", "the", "--trim"]
+    flags = [*tiny[:8], "--target", TARGET, "--prompt", "a fox", "--seed", "4", "--presence-penalty", "1"]
+    assert main(["describe", *flags, *wording, "--count", "2"]) == 0
+    given = {"instructions": "Be brief.", "banned_phrases": ["a", "the"], "presence_penalty": 1.0, "trim": True}
+    requests = [replace(enhancement("a fox", TARGET, seed=seed), max_tokens=6, **given) for seed in (4, 5)]
+    texts = [reply.text for reply in load(tiny[1], device="cpu", precision="fp32").generate(requests)]
+    assert capsys.readouterr().out == "".join(f"{printable(text)}\n" for text in texts) and texts[0] != texts[1]
+
+
+def answer_with(monkeypatch, text):
+    def finish(self, work, finish=Context.finish):
+        index, reply = finish(self, work)
+        return index, replace(reply, text=text, finish_reason="stop")
+
+    monkeypatch.setattr(Context, "finish", finish)
+
+
+def test_an_empty_answer_is_a_failure(here, tiny, monkeypatch, capsys):
+    answer_with(monkeypatch, "")
+    assert main(["describe", "cup.png", *tiny]) == 1
+    assert "The answer is empty" in capsys.readouterr().err
+
+
+def test_control_characters_do_not_reach_the_terminal(here, tiny, monkeypatch, capsys):
+    answer_with(monkeypatch, "a\x1b]0;title\x07\r\x9b\nb")
+    (here / "bad\x1b[2J\n.png").touch()
+    assert main(["describe", "cup.png", "bad\x1b[2J\n.png", *tiny]) == main(["caption", ".", *tiny]) == 1
+    output, errors = capsys.readouterr()
+    assert output.startswith("cup.png: a\\u001b]0;title\\u0007\\u000d\\u009b\nb\n")
+    assert "bad\\u001b[2J\\u000a.png" in errors and "\x1b" not in output + errors
 
 
 def test_a_report_replaces_only_a_report(here, tiny, capsys):

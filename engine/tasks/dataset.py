@@ -1,29 +1,33 @@
-"""Captions a folder: name.txt beside each image or video, written as soon as it is done."""
+"""Captions a folder: a Survey chooses the files, the model answers, and each answer is committed as it ends."""
 
 from __future__ import annotations
 
-import logging
-import os
-import time
-import uuid
+from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 
 from ...errors import FoveaError
-from ..limits import check_characters, without_editor_marks
 from ..request import Reply, Request
-from .dataset_files import Survey, about_file, survey
+from .dataset_commit import Outcome, commit
+from .dataset_pace import Pace
+from .dataset_report import Tally
+from .dataset_survey import Job, Options, Survey
 
 if TYPE_CHECKING:
+    from ..chat.answer import Answer
     from ..runtime.context import Watch
     from ..vlm import Vlm
 
-_PUNCTUATION = ",.;:!?，。、；：！？"  # noqa: RUF001
+Progress = Callable[[int, int, float], None]  # files done, their total, and seconds left
+_MOST_UNWRITTEN = 128  # two full batches; beyond that the GPU waits for the disk
+_LATEST = 6
 
 
 def caption_folder(
@@ -31,90 +35,81 @@ def caption_folder(
     folder: Path,
     template: Request,
     *,
-    prefix: str = "",
-    suffix: str = "",
-    existing: str = "skip",
-    recursive: bool = False,
-    batch_size: int = 0,
-    progress: Callable[[int, int, float], None] | None = None,
+    progress: Progress | None = None,
     watch: Watch | None = None,
+    **options: Any,
 ) -> dict[str, Any]:
-    """Asks `template` about every file, and returns the report. `progress` gets done, total and seconds left."""
-    found = survey(folder, existing, recursive)
-    check_characters(prefix + suffix)
-    prefix, suffix = without_editor_marks(prefix), without_editor_marks(suffix)
-    # A bad schema or a model that cannot see is said once, not blamed on every file.
-    vlm.prompter.build(replace(template, images=(Image.new("RGB", (64, 64)),)))
-    total, written, cut = len(found.pending), 0, []
-    requests = (about_file(template, file) for file, _ in found.pending)
-    started = time.monotonic()
-    with closing(vlm.run(requests, count=total, batch_size=batch_size, watch=watch, reuse_features=False)) as run:
-        for done, (index, reply) in enumerate(run, 1):
-            file, caption_name = found.pending[index]
-            caption = file.with_name(caption_name)
-            if isinstance(reply, FoveaError):
-                found.fail(file, str(reply))
-            elif not reply.text.strip():
-                found.fail(file, _why_empty(reply))
-            elif existing == "skip" and os.path.lexists(caption):  # the user or another run wrote it meanwhile
-                found.skipped += 1
-            elif problem := _write(caption, _joined(prefix, reply.text, suffix)):
-                found.fail(file, problem)
-            else:
-                written += 1
-                if reply.finish_reason == "length":
-                    cut.append(found.name(file))
-                    # Logged at once, because a run that is stopped leaves no report.
-                    logging.getLogger("fovea").warning("Fovea: max_tokens truncated the caption of %s", file)
-            if progress:
-                progress(done, total, (time.monotonic() - started) / done * (total - done))
-        report = run.report()
-    return report | {
-        "notes": [*report["notes"], *_notes(found, cut)],
-        "written": written,
-        "skipped": found.skipped,
-        "cut": sorted(cut),
-        "failed": sorted(found.failed, key=lambda failure: failure["file"]),
-        "ignored": dict(found.ignored),
-    }
+    """Asks `template` about every file, and returns the report. `options` are the fields of Options."""
+    return Captioning(Survey(folder, template, Options(**options), vlm.weights.name)).run(vlm, progress, watch)
 
 
-def _why_empty(reply: Reply) -> str:
-    if reply.finish_reason == "length":
-        return "max_tokens ran out before the answer began. Raise it, or set a thinking_budget."
-    return "The model gave an empty answer. Try another prompt or seed."
+class Captioning:
+    """One process's pass over a survey. `tally`, `pace` and `latest` may be read while it runs."""
 
+    def __init__(self, survey: Survey) -> None:
+        self.survey, self.tally = survey, Tally(survey)
+        self.pace = Pace(len(survey.pending), survey.template.max_tokens)
+        self.latest: tuple[Outcome, ...] = ()  # a few, the newest first
+        self._failure: BaseException | None = None
+        self._stopped = False
 
-def _joined(prefix: str, text: str, suffix: str) -> str:
-    """A trigger word never runs into the caption, whether or not it was typed with a space."""
-    before = " " if prefix and not prefix[-1].isspace() else ""
-    after = " " if suffix and not suffix[0].isspace() and suffix[0] not in _PUNCTUATION else ""
-    return f"{prefix}{before}{text.strip()}{after}{suffix}".strip()
-
-
-def _write(caption: Path, text: str) -> str | None:
-    """Writes all of the caption or none of it, and returns what went wrong."""
-    draft = caption.with_name(f".{uuid.uuid4().hex[:12]}.tmp")
-    try:
+    def run(self, vlm: Vlm, progress: Progress | None = None, watch: Watch | None = None) -> dict[str, Any]:
+        """`watch` sees every token. `progress` follows each file to the disk, on that thread. Either may raise."""
         try:
-            draft.write_bytes(text.encode())
-            draft.replace(caption)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        return f"{caption.name} cannot be written: {error.strerror}."
-    return None
+            report = self._answer(vlm, progress, watch)
+        except BaseException:
+            self._stopped = True
+            raise
+        folder = self.tally.conclude()
+        return report | folder | {"notes": report["notes"] + folder["notes"]}
 
+    def _answer(self, vlm: Vlm, progress: Progress | None, watch: Watch | None) -> dict[str, Any]:
+        survey, jobs = self.survey, self.survey.pending
 
-def _notes(found: Survey, cut: list[str]) -> list[str]:
-    remarks = {
-        "Not captioned, for the reasons in the report": [failure["file"] for failure in found.failed],
-        "Truncated by max_tokens (raise it, delete these captions and run again)": cut,
-        "Empty captions, left as they are (delete them to have them written)": found.empty,
-        "Links to other folders, not followed": found.links,
-    }
-    return [
-        f"{remark}: {', '.join(sorted(names)[:3])}{f' and {len(names) - 3} more' if len(names) > 3 else ''}."
-        for remark, names in remarks.items()
-        if names
-    ]
+        def follow(index: int, answer: Answer | None) -> None:
+            self._stop_on_failure()
+            if answer:
+                self.pace.token(index, len(answer.tokens))
+            if watch:
+                watch(index, answer)
+
+        # A bad schema or a model that cannot see is said once, not blamed on every file.
+        vlm.prompter.build(replace(survey.template, images=(Image.new("RGB", (64, 64)),)))
+        requests, batch_size = map(survey.request, jobs), survey.options.batch_size
+        run = vlm.run(requests, count=len(jobs), batch_size=batch_size, watch=follow, reuse_features=False)
+        writes: deque[Future[None]] = deque()
+        # Leaving the block waits for the writer, so a cancelled run keeps every answer that had ended.
+        with ThreadPoolExecutor(1, "fovea-writer") as writer, closing(run):
+            for index, reply in run:
+                self.pace.end(index)
+                writes.append(writer.submit(self._write, jobs[index], reply, self.pace.seconds_left(), progress))
+                if len(writes) > _MOST_UNWRITTEN:
+                    writes.popleft().result()
+                self._stop_on_failure()
+            report = run.report()
+        self._stop_on_failure()
+        return report
+
+    def status(self, separator: str) -> str:
+        """Such as "12 of 300, 0:01:30 left". Call it from `watch`, or after the run."""
+        count, pace = f"{self.tally.done:,} of {len(self.survey.pending):,}", self.pace
+        if self._stopped or not pace.is_measured:
+            return count
+        bound = "at most " if pace.is_upper_bound else ""
+        return f"{count}{separator}{bound}{timedelta(seconds=round(pace.seconds_left()))} left"
+
+    def _write(self, job: Job, reply: Reply | FoveaError, seconds_left: float, progress: Progress | None) -> None:
+        if self._failure:
+            return
+        try:
+            outcome = commit(self.survey, job, reply)
+            self.latest = (outcome, *self.latest[: _LATEST - 1])
+            self.tally.add(outcome)
+            if progress:
+                progress(self.tally.done, len(self.survey.pending), seconds_left)
+        except BaseException as error:  # ComfyUI's cancel is no Exception
+            self._failure = error
+
+    def _stop_on_failure(self) -> None:
+        if self._failure:
+            raise self._failure

@@ -2,11 +2,14 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from workbench.comfyui import pinned_comfyui
 from workbench.hosting import assert_custom_ops_work
 
 pytestmark = [pytest.mark.server, pytest.mark.xdist_group("server")]
@@ -49,10 +52,14 @@ def test_a_folder_is_captioned_around_its_bad_and_finished_files(server, flow, v
 def test_a_cancelled_folder_keeps_its_captions_and_resumes(server, flow, vlm):
     folder = dataset(server, server.home / "output" / "many", 24)
     node = captioning(flow, vlm, "many", batch_size=1, max_tokens=12)
-    events, outcome = flow.follow(cancel_at=lambda live: live["node"] == node[0])
+    events, outcome = flow.follow(cancel_at=lambda live: live["node"] == node[0] and live["folder"]["latest"])
     done = len(list(folder.glob("*.txt")))
     assert outcome.cancelled and 0 < done < 24
-    assert any("of 24" in event["data"].get("text", "") for event in events)
+    live = [event["data"] for event in events if event["type"] == "fovea.text" and event["data"]["node"] == node[0]]
+    assert (live[0]["text"], live[-1]["text"]) == ("0 of 24", f"{done} of 24")
+    assert any(each["text"].endswith(" left") for each in live)
+    newest = live[-1]["folder"]["latest"][0]
+    assert newest["text"] == (folder / newest["file"]).with_suffix(".txt").read_text("utf-8")
     flow.run()
     assert (flow.report(node)["skipped"], flow.report(node)["written"]) == (done, 24 - done)
 
@@ -63,8 +70,10 @@ def test_the_folder_node_stays_inside_its_roots(server, flow, vlm, tmp_path):
     (server.home / "input" / "link").symlink_to(outside)
     for root in ("input", "output"):
         dataset(server, server.home / root / "twice", 1)
+    (server.home / "input" / "loop").symlink_to("loop")
     node = captioning(flow, vlm, "")
     refusals = dict.fromkeys([str(outside), "../input_old", str(beside), "link"], "extra_model_paths.yaml")
+    refusals |= {"loop": "back at itself", "a\0": "invisible character"}
     for typed, words in {**refusals, " ": "Type the folder", "typo": "no folder", "twice": "could mean"}.items():
         flow.prompt[node[0]]["inputs"]["folder"] = typed
         assert words in flow.failure()[1]
@@ -72,6 +81,44 @@ def test_the_folder_node_stays_inside_its_roots(server, flow, vlm, tmp_path):
     flow.prompt[node[0]]["inputs"]["folder"] = "output/twice"
     flow.run()
     assert (server.home / "output" / "twice" / "00.txt").exists()
+
+
+def test_the_advice_for_another_drive_is_read_by_comfyui(server, flow, vlm, tmp_path):
+    folder = tmp_path / "sets" / "#2"
+    captioning(flow, vlm, f'"{folder}"')
+    advice, line = flow.failure()[1].strip().splitlines()
+    assert str(pinned_comfyui().resolve() / "extra_model_paths.yaml") in advice
+    (tmp_path / "paths.yaml").write_text(line, "utf-8")
+    read = "import folder_paths as f, sys, utils.extra_config as c; c.load_extra_path_config(sys.argv[1]); "
+    command = [sys.executable, "-c", read + "print(f.get_folder_paths('datasets')[-1])", tmp_path / "paths.yaml"]
+    assert subprocess.check_output(command, cwd=pinned_comfyui(), text=True).strip() == str(folder)
+
+
+def test_the_presets_folder_is_there(server):
+    assert (server.home / "user" / "fovea" / "presets").is_dir()
+
+
+def test_the_folder_node_chooses_builds_on_and_lists_everything(server, flow, vlm, tmp_path):
+    folder = dataset(server, server.home / "input" / "Mika", 8)
+    for name in ("00.png", "01.png", "02.png", "03.png", "raw.CR2"):
+        (folder / name).write_bytes(b"not an image")
+    (folder / "more").mkdir()
+    (folder / "04.caption").write_text("hat")
+    (folder / "linked.png").symlink_to(shutil.copy(folder / "04.png", tmp_path))
+    wording = flow.add("FoveaWording", start_with="{folder_name} in")
+    choices = {"existing": "append", "extension": ".caption", "limit": 6, "export": "metadata.jsonl"}
+    node = captioning(flow, vlm, "Mika", wording=wording, max_tokens=16, prefix="{file_name}", **choices)
+    files, captions = (flow.add("PreviewAny", source=(node[0], output)) for output in (1, 2))
+    flow.run()
+    assert flow.shown(node) == ["2 written, 0 skipped, 5 failed"]
+    warnings = "\n".join(flow.shown(node, "warnings"))
+    listed = "00.png: ", "01.png: ", "02.png: ", "03.png: ", "linked.png is a link", ": more.", "1 .cr2", "limit: 2"
+    assert not [words for words in listed if words not in warnings]
+    assert flow.shown(files) == [str(folder / name) for name in ("04.png", "05.png")]
+    texts = flow.shown(captions)
+    assert texts[0].startswith("04 hat, Mika in") and texts[1].startswith("05 Mika in")
+    assert [json.loads(line)["text"] for line in (folder / "metadata.jsonl").read_bytes().splitlines()] == texts
+    assert flow.report(node)["backup"] == str(folder / ".fovea" / "history.jsonl")
 
 
 def image_shown(server, flow, node):

@@ -1,4 +1,7 @@
+import errno
 import os
+import shutil
+import threading
 import tracemalloc
 import unicodedata
 from dataclasses import replace
@@ -11,7 +14,8 @@ from PIL import Image
 from fovea_vlm.engine.request import Request
 from fovea_vlm.engine.tasks import dataset_files
 from fovea_vlm.engine.tasks.dataset import caption_folder
-from fovea_vlm.engine.tasks.dataset_files import survey
+from fovea_vlm.engine.tasks.dataset_history import History
+from fovea_vlm.engine.tasks.dataset_survey import Options, Survey
 from fovea_vlm.engine.vlm import Vlm, load
 from fovea_vlm.errors import FoveaError
 from workbench.checkpoints import tiny_checkpoint
@@ -60,7 +64,7 @@ def test_a_folder_of_five_with_one_corrupt_and_one_captioned(vlm, tmp_path, deco
     expected = {f"{Path(name).stem}.txt": answer(vlm, images=[tmp_path / name]) for name in new}
     assert len(set(expected.values())) == 3
     assert captions(tmp_path) == expected | {"done.txt": "mine"}
-    assert set(os.listdir(tmp_path)) - before == set(expected)
+    assert set(os.listdir(tmp_path)) - before == {*expected, ".fovea"}
     assert (report["written"], report["skipped"], list(failures(report))) == (3, 1, ["bad.jpg"])
     assert (report["cut"], report["ignored"]) == (new, {".cr2": 1})
     assert report["decoder"] == {"auto": "fast", "stock": "stock"}[decoder] and "replies" not in report
@@ -135,16 +139,96 @@ def test_a_caption_typed_during_the_run_is_kept(vlm, tmp_path):
     assert (captions(tmp_path), report["written"], report["skipped"]) == ({"a.txt": "mine"}, 0, 1)
 
 
-def test_a_failed_write_keeps_the_old_caption_whole(vlm, tmp_path, monkeypatch):
-    def fill_the_disk(path, content):
-        path.write_text("half")
-        raise OSError(28, "No space left on device")
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
+@pytest.mark.parametrize("good_writes", [0, 1])  # the backup fails, or the caption
+def test_a_full_disk_stops_the_run_at_once_and_keeps_the_old_caption_whole(
+    vlm, tmp_path, monkeypatch, code, good_writes
+):
+    refused, writes, asked = threading.Event(), iter(range(good_writes)), set()
 
-    images(tmp_path, "a.png")
-    (tmp_path / "a.txt").write_text("mine")
-    monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
-    assert "No space" in failures(caption_folder(vlm, tmp_path, QUESTION, existing="overwrite"))["a.png"]
-    assert (sorted(os.listdir(tmp_path)), captions(tmp_path)) == (["a.png", "a.txt"], {"a.txt": "mine"})
+    def fsync(_):
+        if next(writes, None) is None:
+            refused.set()
+            raise OSError(code, os.strerror(code))
+
+    def watch(index, _):
+        asked.add(index)
+        if index == 2:  # however slow the writer's thread is to start
+            assert refused.wait(60)
+
+    names = [f"{number:02}.png" for number in range(30)]
+    images(tmp_path, *names)
+    (tmp_path / "00.txt").write_text("mine")
+    monkeypatch.setattr(os, "fsync", fsync)
+    with pytest.raises(FoveaError, match=f"{os.strerror(code)}. Make room"):
+        caption_folder(vlm, tmp_path, QUESTION, existing="overwrite", batch_size=1, watch=watch)
+    assert len(asked) < 15
+    assert (set(os.listdir(tmp_path)), captions(tmp_path)) == ({*names, "00.txt", ".fovea"}, {"00.txt": "mine"})
+    monkeypatch.undo()
+    assert len(Survey(tmp_path, QUESTION, Options(existing="overwrite"), vlm.weights.name).pending) == 30
+
+
+def test_the_model_goes_on_while_the_disk_is_busy(vlm, tmp_path, monkeypatch):
+    all_answered, waits = threading.Event(), []
+
+    def watch(index, answer):
+        if index == 3 and answer and answer.finish_reason:
+            all_answered.set()
+
+    images(tmp_path, *(f"{number}.png" for number in range(4)))
+    monkeypatch.setattr(os, "fsync", lambda _: waits.append(all(waits) and all_answered.wait(60)))
+    assert caption_folder(vlm, tmp_path, QUESTION, batch_size=1, watch=watch)["written"] == 4
+    assert waits and all(waits)
+
+
+def test_a_cancel_keeps_the_answers_that_had_ended(vlm, tmp_path):
+    def cancel(index, _):
+        if index == 3:
+            raise Cancel
+
+    images(tmp_path, *(f"{number}.png" for number in range(5)))
+    with pytest.raises(Cancel):
+        caption_folder(Vlm(vlm.weights, decoder="stock"), tmp_path, QUESTION, watch=cancel)
+    assert sorted(captions(tmp_path)) == ["0.txt", "1.txt", "2.txt"]
+
+
+def test_the_model_is_asked_with_each_files_own_words(vlm, tmp_path):
+    images(tmp_path, "Mika/a.png")
+    (tmp_path / "Mika" / "a.txt").write_text("1girl, hat")
+    question = replace(QUESTION, prompt="Tags: {old_caption}.", instructions="Call her {folder_name}.")
+    caption_folder(vlm, tmp_path, question, existing="overwrite", recursive=True, line_breaks="keep")
+    media = {"images": [tmp_path / "Mika" / "a.png"]}
+    expected = answer(vlm, prompt="Tags: 1girl, hat.", instructions="Call her Mika.", **media)
+    assert captions(tmp_path) == {"Mika/a.txt": expected}
+    assert expected != answer(vlm, prompt=question.prompt, instructions=question.instructions, **media)
+
+
+def test_a_folder_that_version_1_captioned_resumes_untouched(vlm, tmp_path):
+    """Version 1 left UTF-8 text without a last line break, no .fovea, and after a kill perhaps one draft."""
+    images(tmp_path, "a.png", "b.png")
+    left = {"a.txt": "ohwx, été\n\nsecond line".encode(), "b.txt": b"a cup", ".0123456789ab.tmp": b"half"}
+    for name, content in left.items():
+        (tmp_path / name).write_bytes(content)
+
+    def state():
+        return {name: ((tmp_path / name).read_bytes(), (tmp_path / name).stat().st_mtime_ns) for name in left}
+
+    before = state()
+    report = caption_folder(vlm, tmp_path, QUESTION)
+    assert (report["written"], report["skipped"], report["backup"]) == (0, 2, None)
+    assert not (tmp_path / ".fovea").exists()
+    shutil.copy(tmp_path / "a.png", tmp_path / "c.png")
+    assert caption_folder(vlm, tmp_path, QUESTION)["written"] == 1 and state() == before
+    history = History(dataset_files.Dataset(tmp_path))
+    assert history.restore(history.last()).removed == 1 and state() == before
+
+
+def test_control_characters_in_a_name_reach_neither_the_log_nor_the_notes(vlm, tmp_path, caplog):
+    images(tmp_path, "a\x1b[2J\nb.png")
+    report = caption_folder(vlm, tmp_path, QUESTION)
+    assert report["cut"] == ["a\x1b[2J\nb.png"]
+    for text in (caplog.text, " ".join(report["notes"])):
+        assert "a\\u001b[2J\\u000ab.png" in text and "\x1b" not in text
 
 
 def test_files_of_one_name_never_take_each_others_caption(vlm, tmp_path):
@@ -164,12 +248,12 @@ def test_look_alike_names_share_a_caption_only_where_the_disk_confuses_them(tmp_
     images(tmp_path, f"{one}.jpg", f"{other}.png")
     if (tmp_path / f"{one}.png").exists():
         pytest.skip("this disk confuses them")
-    assert [caption for _, caption in survey(tmp_path, "skip", False).pending] == [f"{one}.txt", f"{other}.txt"]
+    assert [job.caption for job in Survey(tmp_path, QUESTION, Options(), "").pending] == [f"{one}.txt", f"{other}.txt"]
     listing = [(tmp_path, sorted(os.listdir(tmp_path)))]
     (tmp_path / f"{one}.png").symlink_to(f"{other}.png")  # as on Windows and macOS: unlisted, but it opens
     monkeypatch.setattr(dataset_files, "walk", lambda *_: listing)
-    found = survey(tmp_path, "skip", False)
-    assert (len(found.pending), [failure["file"] for failure in found.failed]) == (1, [f"{other}.png"])
+    found = Survey(tmp_path, QUESTION, Options(), "")
+    assert (len(found.pending), list(found.failed)) == (1, [f"{other}.png"])
 
 
 def test_reasoning_that_never_reaches_an_answer_writes_nothing(tmp_path):
@@ -192,8 +276,8 @@ def test_a_fault_of_the_whole_job_is_raised_once(vlm, tmp_path):
         caption_folder(vlm, tmp_path / "typo", QUESTION)
     with pytest.raises(FoveaError, match="Turn on recursive"):
         caption_folder(vlm, tmp_path, QUESTION)
-    with pytest.raises(FoveaError, match="skip or overwrite"):
-        caption_folder(vlm, tmp_path / "sub", QUESTION, existing="append")
+    with pytest.raises(FoveaError, match="skip, overwrite, append, prepend"):
+        caption_folder(vlm, tmp_path / "sub", QUESTION, existing="merge")
     with pytest.raises(FoveaError, match="schema"):
         caption_folder(vlm, tmp_path / "sub", replace(QUESTION, json_schema="{"))
     with pytest.raises(FoveaError, match="half of a character"):
