@@ -15,18 +15,22 @@ if TYPE_CHECKING:
 
 
 def add_model_flags(group: argparse._ActionsContainer) -> None:
-    flag(group, "model", DEFAULT_MODEL, "a folder, or a hub id, which is downloaded once")
+    flag(group, "model", DEFAULT_MODEL, "a folder, a .gguf or .safetensors file, or a hub id (owner/name[:Q4_K_M])")
     choice(group, "attention", CHOICES, "the attention backend")
     choice(group, "precision", PRECISIONS, "of the weights")
     choice(group, "vision_attention", ("same", *CHOICES), "another backend for the vision encoder")
     choice(group, "decoder", ("auto", "stock"), "stock is transformers' generate")
     flag(group, "device", "auto", "auto, cpu or gpu:N")
     group.add_argument("--strict", action="store_true", help="stop where the chosen attention cannot run")
+    flag(group, "mmproj", "auto", "the vision encoder of a GGUF model; auto takes the one beside it")
+    flag(group, "lora", "none", "a PEFT adapter's folder")
+    flag(group, "lora_strength", 1.0, "1 is the adapter as it was trained")
 
 
 def load_model(flags: argparse.Namespace) -> Vlm:
     from .engine.hub.resolve import resolve
     from .engine.loading.devices import resolve_device
+    from .engine.loading.formats import companions_named
     from .engine.loading.precision import plan
     from .engine.vlm import load
 
@@ -35,6 +39,17 @@ def load_model(flags: argparse.Namespace) -> Vlm:
     def show(done: int, total: int) -> None:
         status.show(f"Downloading {flags.model}: {done / 1e9:.2f} of {total / 1e9:.2f} GB", done == total)
 
-    resolve(flags.model, check=lambda config: plan(config, flags.precision, device), progress=show)
-    names = ("attention", "precision", "vision_attention", "decoder", "device", "strict")
+    companions = companions_named(flags.mmproj, flags.lora, flags.lora_strength)
+    resolve(flags.model, check=lambda config: plan(config, flags.precision, device, None, companions), progress=show)
+    names = (
+        "attention",
+        "precision",
+        "vision_attention",
+        "decoder",
+        "device",
+        "strict",
+        "mmproj",
+        "lora",
+        "lora_strength",
+    )
     return load(flags.model, **{name: getattr(flags, name) for name in names})

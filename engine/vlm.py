@@ -14,6 +14,7 @@ from ..patches.attention.patch import AttentionPatch
 from .chat.prompt import Prompter
 from .hub.resolve import resolve
 from .loading.devices import resolve_device
+from .loading.formats import companions_named
 from .loading.load import load_weights
 from .loading.precision import plan
 from .loading.weights import Weights
@@ -104,11 +105,15 @@ def load(
     decoder: str = "auto",
     device: str = "auto",
     strict: bool = False,
+    mmproj: str | Path = "auto",
+    lora: str | Path = "none",
+    lora_strength: float = 1.0,
 ) -> Vlm:
-    """Load a model folder, or a hub id, which is downloaded if it is not on disk."""
+    """Load a model's folder or file, or a hub id, which is downloaded if it is not on disk."""
     place = resolve_device(device)
-    folder = resolve(str(model), check=lambda config: plan(config, precision, place))
-    weights = load_weights(folder, name=str(model), precision=precision, device=place)
+    companions = companions_named(mmproj, lora, lora_strength)
+    path = resolve(str(model), check=lambda config: plan(config, precision, place, None, companions))
+    weights = load_weights(path, name=str(model), precision=precision, device=place, companions=companions)
     vlm = Vlm(weights, attention=attention, vision_attention=vision_attention, decoder=decoder, strict=strict)
     weights.to_device()
     return vlm

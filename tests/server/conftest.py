@@ -9,6 +9,7 @@ import pytest
 from workbench.checkpoints import tiny_checkpoint
 from workbench.hosting import Flow, add_model, start_server
 from workbench.mock_hub import mock_hub
+from workbench.text_encoders import add_encoder
 
 # The example workflows then run unchanged.
 STAND_INS = {
@@ -39,6 +40,7 @@ def server(tmp_path_factory, second_drive, hub):
     with start_server(home, *arguments, HF_ENDPOINT=hub.url, HF_HOME=str(home / "hub")) as server:
         for name, family in STAND_INS.items():
             add_model(home, name, tiny_checkpoint(family))
+        add_encoder(home, "qwen_3_4b.safetensors")
         add_media(home / "input")
         server.wait_until_ready()
         server.modules_at_start = server.ask("/neighbour/process")["modules"]
