@@ -45,8 +45,9 @@ def samples(device: torch.device, dtype: torch.dtype) -> Samples:
         yield delta_chunk, (*inputs, *weights, random(4, 16, 32).float(), blank(tokens, 128))
 
     settings = torch.tensor(
-        [[1, 1, 1, 0, 1.5, 0.5, 0, 0], [0.7, 12, 0.8, 0, 1, 0.93, 1, 0], [2, 9, 1, 0.6, 1.2, 0.71, 0, 0]], device=device
+        [[1, 1, 1, 0, 1.5, 0.5, 0, 2], [0.7, 12, 0.8, 0, 1, 0.93, 1, 1.5], [2, 9, 1, 0.6, 1.2, 0.71, 0, 0]],
+        device=device,
     )
     allowed = random(3, 35 * 4 // dtype.itemsize).view(torch.int32)  # any bits will do
-    seen, picked = (random(3, 1100) > 0).to(torch.uint8), torch.full((3, 2), -1, device=device)
+    seen, picked = (2 * random(3, 1100)).clamp(0, 2).to(torch.uint8), torch.full((3, 2), -1, device=device)
     yield sample, (random(3, 1100), settings, allowed, seen, MOST_CANDIDATES, scratch_for(3, 1100, device), picked)
