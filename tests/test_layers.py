@@ -9,9 +9,9 @@ from workbench.pack import ROOT
 
 LAYERS = ["nodes", "engine", "patches", "kernels"]
 ENGINE = [
-    "vlm",
     "tasks",
     "diagnostics",
+    "vlm",
     "runtime",
     "chat",
     "loading",

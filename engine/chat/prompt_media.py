@@ -118,6 +118,8 @@ class Media:
     def processed(self, text: str, options: dict[str, Any]) -> BatchFeature:
         """The processor's result for the rendered conversation. A compact one has nothing of the images' pixels."""
         budget, processor = self._budget, self._budget.processor
+        if self._compact and not (self.frames or self._audios) and "text_kwargs" in options:
+            return processor.tokenizer([text], **options["text_kwargs"])  # a processor spends milliseconds on options
         layout = {"input_data_format": "channels_first", "return_tensors": "pt"}
         if self.images:
             planes = [image.values.permute(2, 0, 1) for image in self.images]
