@@ -23,6 +23,7 @@ class GemmTile(NamedTuple):
     block: int  # columns at a time
     stages: int
     warps: int = 4
+    lines: int = 0  # of 128 bytes in each row, that are fetched before the input is there
 
 
 def lanes(gpu: Gpu) -> int:
@@ -35,11 +36,15 @@ def has_e4m3(gpu: Gpu) -> bool:
 
 def has_units_for(format: Format, gpu: Gpu) -> bool:
     """Whether many tokens are better rounded to the weights' own 8-bit type."""
-    return format.startswith("fp8") and has_e4m3(gpu)
+    if format == "fp8":
+        return has_e4m3(gpu)
+    # A scale for each block of columns costs as much as the 8-bit units save, except on desktop GPUs.
+    desktop = gpu.sm in (86, 89, 120, 121) or gpu.arch.startswith("gfx12")
+    return desktop and (format == "int8" or (format == "fp8_block" and has_e4m3(gpu)))
 
 
 def gemv_tile(matrix: Matrix, gpu: Gpu) -> GemvTile:
-    rows, threads = _coded_gemv(-(-matrix.columns // RUN)) if matrix.layout.low else _plain_gemv(matrix)
+    rows, threads = _coded_gemv(matrix) if matrix.layout.low else _plain_gemv(matrix)
     return GemvTile(rows, max(threads, lanes(gpu)), 1)
 
 
@@ -52,18 +57,28 @@ def _plain_gemv(matrix: Matrix) -> tuple[int, int]:
     return (4, 128) if width > 6144 else (2, 64)
 
 
-def _coded_gemv(runs: int) -> tuple[int, int]:
+def _coded_gemv(matrix: Matrix) -> tuple[int, int]:
+    runs = -(-matrix.columns // RUN)
     if runs > 192:
         return 4, 128
-    return (8, 64) if runs % 64 == 0 else (4, 32)
+    return 4, 64 if runs % 64 == 0 and matrix.rows <= 8192 else 32
 
 
 def gemm_tiles(matrix: Matrix, activation_bytes: int, gpu: Gpu) -> tuple[GemmTile, GemmTile]:
-    """For a few tokens, and for more."""
-    block = 128 if matrix.bits else 128 // activation_bytes
-    # The others have 64 KiB of shared memory.
-    stages = (4 if gpu.sm >= 80 else 2) if activation_bytes == 2 else 1 if matrix.bits else 2
-    return GemmTile(16, 64, block, stages), GemmTile(64, 64, block, min(stages, 3))
+    """For a few tokens, and for more. Their numbers of tokens are the same for every format."""
+    # Each half of a tile must hold the runs that share a word, and in some formats those are four.
+    block = (
+        256 if matrix.bits in (3, 5) or matrix.format == "IQ4_XS" else 128 if matrix.bits else 128 // activation_bytes
+    )
+    if gpu.sm >= 80 and activation_bytes == 2:
+        many = GemmTile(64, 64, block, 3 if block <= 128 else 2)
+        if matrix.layout.low:
+            return GemmTile(16, 64, 256, 3), many
+        return GemmTile(16, 32, 256, 3, 2) if matrix.bits else GemmTile(16, 64, block, 4), many
+    # Here both operands pass through shared memory unpacked, and there may be only 64 KiB of it.
+    rows = min(64, 16384 // (block * activation_bytes))
+    stages = 2 if activation_bytes == 2 and block <= 128 else 1
+    return GemmTile(16, rows, block, stages), GemmTile(128 // activation_bytes, rows, block, stages)
 
 
 def partial_sums(gpu: Gpu) -> int:
@@ -74,12 +89,19 @@ def partial_sums(gpu: Gpu) -> int:
 def gemm_splits(matrix: Matrix, tile: GemmTile, token_blocks: int, gpu: Gpu) -> int:
     """Among how many programs the columns are shared, so that every processor has several."""
     tiles, blocks = token_blocks * -(-matrix.rows // tile.rows), -(-matrix.columns // tile.block)
-    programs = min(6 * gpu.processors, partial_sums(gpu) // (tile.tokens * tile.rows))
+    # Adding up costs about as much as a few blocks, so a product that already fills the GPU is not split.
+    programs = min(8 * gpu.processors // tile.warps, partial_sums(gpu) // (tile.tokens * tile.rows))
     share = max(-(-blocks // max(programs // tiles, 1)), 4)
     return -(-blocks // share)
 
 
 def rounded_tile(matrix: Matrix, gpu: Gpu) -> GemmTile:
     if gpu.sm in (90, 100, 103):
-        return GemmTile(128, 256, 128, 3, 8) if matrix.format == "fp8" else GemmTile(128, 128, 128, 4, 8)
+        return (
+            GemmTile(128, 256, 128, 3, 8)
+            if matrix.format == "fp8"
+            else GemmTile(64, 128, 128, 4)
+            if matrix.format == "int8"
+            else GemmTile(128, 64, 128, 4)
+        )
     return GemmTile(128, 128, 128, 3 if gpu.sm else 2, 8)

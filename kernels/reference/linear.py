@@ -14,7 +14,7 @@ from .activation import Activation, gated
 
 FEW_TOKENS = 128  # up to here reading the weights takes the time, and inputs are never rounded
 # The columns of a token that share a scale when it is rounded; 0 for all of them.
-INPUT_GROUPS: dict[Format, int] = {"fp8": 0, "fp8_block": 128, "int8": 128}
+INPUT_GROUPS: dict[Format, int] = {"fp8": 0, "fp8_block": 0, "int8": 128}
 
 
 def slab_weights(device: torch.device) -> int:

@@ -12,7 +12,7 @@ from ..profiles.gpu import describe
 from ..profiles.matmul_tiles import GemmTile, gemm_splits, gemm_tiles, partial_sums
 from .gemv import early_launch, stored_values
 from .launcher import take_turn
-from .tiles import weight_tile
+from .tiles import prefetch, tile_columns, weight_tile
 
 _compiled: set[Hashable] = set()
 
@@ -30,16 +30,17 @@ def _sum_of_splits(total: tl.tensor, live: tl.tensor, partials: tl.tensor, arriv
     if last:
         tl.store(arrivals + tile, 0)
         total = tl.zeros_like(total)
-        for first in range(0, splits, 4):
-            for next in tl.static_range(4):  # unrolled, so that the loads overlap
+        AT_ONCE: tl.constexpr = 4 if total.numel <= 1024 else 1  # loads that overlap, as far as registers allow
+        for first in range(0, splits, AT_ONCE):
+            for next in tl.static_range(AT_ONCE):
                 wanted = live[None, :] & (first + next < splits)
                 total += tl.load(places + (first + next) * total.numel, mask=wanted, other=0.0, cache_modifier=".cg")
     return total, live & last
 
 
 @triton.jit(
-    do_not_specialize=["tokens", "rows", "out_stride", "pairs_per_x"],
-    do_not_specialize_on_alignment=["scales", "bias", "chosen", "out"],
+    do_not_specialize=["tokens", "pairs_per_x", "row_bytes"],
+    do_not_specialize_on_alignment=["scales", "bias", "chosen"],
 )
 def _gemm(
     x: tl.tensor,
@@ -56,16 +57,24 @@ def _gemm(
     columns: tl.tensor,
     out_stride: tl.tensor,
     pairs_per_x: tl.tensor,
+    row_bytes: tl.tensor,
     LAYOUT: tl.constexpr,
     PAIRED: tl.constexpr,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    LINES: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    take_turn(EARLY)
     output = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     row = tl.minimum(output, rows - 1).to(tl.int64)
+    share = tl.cdiv(tl.cdiv(columns, BLOCK), tl.num_programs(2))
+    if EARLY and LINES > 0 and chosen is None:
+        line = (
+            tl.program_id(2) * share * (BLOCK * (LAYOUT.low if LAYOUT.low > 0 else 8) // 8) + tl.arange(0, LINES) * 128
+        )
+        prefetch(values + row[:, None] * row_bytes + tl.minimum(line, row_bytes - 1)[None, :])
+    take_turn(EARLY)
     target = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)
     source, live = target, target < tokens
     if chosen is not None:
@@ -77,10 +86,9 @@ def _gemm(
         source, live = target // pairs_per_x, target >= 0
         row += tl.load(chosen + leader) * rows
     inputs = x + source.to(tl.int64)[None, :] * columns
-    share = tl.cdiv(tl.cdiv(columns, BLOCK), tl.num_programs(2))
     total = tl.zeros((ROWS, TOKENS), tl.float32)
     for block in range(tl.program_id(2) * share, tl.minimum((tl.program_id(2) + 1) * share, tl.cdiv(columns, BLOCK))):
-        column = block * BLOCK + tl.arange(0, BLOCK)[:, None]
+        column = block * BLOCK + tile_columns(LAYOUT, BLOCK)[:, None]
         some = tl.load(inputs + column, mask=live[None, :] & (column < columns), other=0.0)
         weights = weight_tile(values, scales, row, block * BLOCK, columns, LAYOUT, BLOCK, some.dtype, PAIRED)
         total = tl.dot(weights, some, total, input_precision="ieee")
@@ -116,16 +124,18 @@ def _launch(
 ) -> None:
     gpu = describe(x.device)
     pointers = x, stored_values(matrix, gpu), matrix.scales, matrix.bias, *aids, out
-    numbers = len(x), matrix.rows, matrix.columns, out.stride(0), len(out) // len(x)
+    numbers = len(x), matrix.rows, matrix.columns, out.stride(0), len(out) // len(x), matrix.values.stride(-2)
     paired = gpu.sm >= 80 and x.element_size() == 2
 
     def run(tile: GemmTile, grid: tuple[int, int, int]) -> None:
         options = {"num_warps": tile.warps, "num_stages": tile.stages, **early_launch(gpu)}
-        _gemm[grid](*pointers, *numbers, matrix.layout, paired, tile.tokens, tile.rows, tile.block, **options)
+        _gemm[grid](
+            *pointers, *numbers, matrix.layout, paired, tile.tokens, tile.rows, tile.block, tile.lines, **options
+        )
 
     run(tile, (-(-matrix.rows // tile.rows), blocks, splits))
     # An empty grid compiles the other tile now, so that no later number of tokens waits for it.
-    variant = gpu, x.dtype, matrix.format, matrix.bias is None, matrix.columns % 16, aids[0] is None
+    variant = gpu, x.dtype, matrix.variant, out.stride(0), aids[0] is None
     if variant not in _compiled:
         _compiled.add(variant)
         for other in gemm_tiles(matrix, x.element_size(), gpu):

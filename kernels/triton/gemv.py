@@ -10,7 +10,7 @@ from ..profiles.gpu import Gpu, describe
 from ..profiles.matmul_tiles import gemv_tile, has_e4m3, lanes
 from .activation import activate
 from .launcher import take_turn
-from .tiles import code_pairs, looked_up, plain_floats, step_and_zero
+from .tiles import code_bits, code_pairs, plain_floats, step_and_zero
 
 # A small integer's bits, read as a float, are that integer times 2**-149. So codes need no conversion:
 # x is scaled up before it meets them, and the sum is scaled by the rest.
@@ -83,10 +83,11 @@ def _plain_rows(
 def _coded_terms(
     parts: tl.tensor, x_even: tl.tensor, x_odd: tl.tensor, total: tl.tensor, LAYOUT: tl.constexpr, PART: tl.constexpr
 ) -> tl.tensor:
-    if LAYOUT.table == "":
+    BITS: tl.constexpr = code_bits(LAYOUT.bits, LAYOUT.table)
+    if BITS <= 8:
         # A pair is even + 65536 * odd, so the odd code never has to be cut out. Nor does a byte's high nibble move.
-        LIFT: tl.constexpr = 4 * (PART % 2) if LAYOUT.bits <= 4 else 0
-        MASK: tl.constexpr = (1 << LAYOUT.bits) - 1 << LIFT
+        LIFT: tl.constexpr = 4 * (PART % 2) if BITS <= 4 else 0
+        MASK: tl.constexpr = (1 << BITS) - 1 << LIFT
         pairs, for_pair = parts[PART - LIFT // 4], x_odd * (_BEFORE / (65536 << LIFT))
         total += (pairs & MASK * 0x10001).to(tl.float32, bitcast=True) * for_pair
         # The even code is masked where it lies, in a half's first byte or its second.
@@ -94,8 +95,8 @@ def _coded_terms(
         for_even = (x_even * (_BEFORE / (1 << LIFT)) - for_pair) * (1 / 256 if PART > 1 else 1.0)
         total += even.to(tl.float32, bitcast=True) * for_even
     else:
-        total += looked_up(parts[PART] & 15, LAYOUT).to(tl.float32, bitcast=True) * (x_even * _BEFORE)
-        total += looked_up(parts[PART] >> 16 & 15, LAYOUT).to(tl.float32, bitcast=True) * (x_odd * _BEFORE)
+        total += (parts[PART] & 65535).to(tl.float32, bitcast=True) * (x_even * _BEFORE)
+        total += (parts[PART] >> 16 & 65535).to(tl.float32, bitcast=True) * (x_odd * _BEFORE)
     return total
 
 

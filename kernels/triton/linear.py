@@ -17,7 +17,7 @@ from .gemm import gemm
 from .gemv import gemv, stored_values
 from .launcher import Launcher
 from .rounded_gemm import rounded_gemm
-from .tiles import weight_tile
+from .tiles import tile_columns, weight_tile
 
 _ROOM = 96 << 20  # bytes for unpacked weights or rounded inputs: one projection of an 8B model's MLP
 _UNPACKED_ROWS, _UNPACKED_COLUMNS = 8, 512  # by each program
@@ -79,7 +79,7 @@ def _unpack(
     weights = weight_tile(values, scales, row, start, columns, LAYOUT, BLOCK, tl.float32, False)
     if LAYOUT.scales == "row":
         weights *= tl.load(scales + row)[:, None]
-    column = start + tl.arange(0, BLOCK)[None, :]
+    column = start + tile_columns(LAYOUT, BLOCK)[None, :]
     inside = (wanted[:, None] < rows) & (column < columns)
     tl.store(out + row[:, None] * columns + column, weights.to(out.dtype.element_ty), mask=inside)
 

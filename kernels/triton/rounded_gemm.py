@@ -87,7 +87,7 @@ def _rounded_gemm(
     BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    tl.static_assert(GROUP == 0 or GROUP == BLOCK)
+    tl.static_assert(GROUP + LAYOUT.group == 0 or GROUP + LAYOUT.group == BLOCK)
     take_turn(EARLY)
     band, within = tl.program_id(0) // (_BAND * tl.cdiv(rows, ROWS)), tl.program_id(0) % (_BAND * tl.cdiv(rows, ROWS))
     height = tl.minimum(tl.cdiv(tokens, TOKENS) - band * _BAND, _BAND)
@@ -97,29 +97,26 @@ def _rounded_gemm(
     place = tl.arange(0, BLOCK)
     inputs = codes + token[:, None] * columns + place[None, :]
     weights = values + row[None, :].to(tl.int64) * columns + place[:, None]
-    total = tl.zeros((TOKENS, ROWS), tl.float32)
+    # A scale that changes from block to block goes on the first axis, where each thread needs only a few.
+    total = tl.zeros((TOKENS, ROWS) if LAYOUT.group == 0 else (ROWS, TOKENS), tl.float32)
     for block in range(tl.cdiv(columns, BLOCK)):
         left = columns - block * BLOCK
         some = tl.load(inputs + block * BLOCK, mask=place[None, :] < left, other=0.0)
         tile = tl.load(weights + block * BLOCK, mask=place[:, None] < left, other=0.0)
-        if GROUP == 0:
-            total = tl.dot(some, tile, total)
+        if LAYOUT.group > 0:
+            total += tl.dot(tile.T, some.T) * tl.load(scales + row * tl.cdiv(columns, BLOCK) + block)[:, None]
+        elif GROUP > 0:
+            sums = small_float(tl.dot(some, tile, out_dtype=tl.int32))
+            total += sums * tl.load(steps + block * tokens + token)[:, None]
         else:
-            step = tl.load(steps + block * tokens + token)[:, None]
-            if LAYOUT.group > 0:
-                step *= tl.load(scales + row * tl.cdiv(columns, BLOCK) + block)[None, :]
-            if some.dtype == tl.int8:
-                total += small_float(tl.dot(some, tile, out_dtype=tl.int32)) * step
-            else:
-                total += tl.dot(some, tile) * step
+            total = tl.dot(some, tile, total)
+    result = total.T if LAYOUT.group > 0 else total * tl.load(scales + row)[None, :]
     if GROUP == 0:
-        total *= tl.load(steps + token)[:, None]
-    if LAYOUT.group == 0:
-        total *= tl.load(scales + row)[None, :]
+        result *= tl.load(steps + token)[:, None]
     if bias is not None:
-        total += tl.load(bias + row).to(tl.float32)[None, :]
+        result += tl.load(bias + row).to(tl.float32)[None, :]
     places = out + target[:, None].to(tl.int64) * out_stride + output[None, :]
-    tl.store(places, total.to(out.dtype.element_ty), mask=(target[:, None] < tokens) & (output[None, :] < rows))
+    tl.store(places, result.to(out.dtype.element_ty), mask=(target[:, None] < tokens) & (output[None, :] < rows))
 
 
 def rounded_gemm(x: Tensor, matrix: Matrix, room: Tensor, out: Tensor) -> None:

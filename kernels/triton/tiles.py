@@ -7,16 +7,18 @@ and constants goes into it, so a shared word is loaded once and copied. Otherwis
 
 import triton
 import triton.language as tl
+from triton.language.target_info import is_cuda
 
 from ..formats.layouts import TABLES
 
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _ONCE = tl.constexpr("evict_first")  # weights are read once a token, and should not push activations out of the cache
 
 
 def _table_bytes(name: str, unit: float, bias: int, byte: int) -> tl.constexpr:
-    """One byte of each entry, as a whole number of units above `-bias`, in two 64-bit words."""
+    """One byte of each entry, as a whole number of units above `-bias`, in four words."""
     entries = bytes(round(entry / unit) + bias >> 8 * byte & 255 for entry in TABLES[name])
-    return tl.constexpr(tuple(int.from_bytes(half, "little", signed=True) for half in (entries[:8], entries[8:])))
+    return tl.constexpr(tuple(int.from_bytes(entries[at : at + 4], "little", signed=True) for at in (0, 4, 8, 12)))
 
 
 _UNIT = tl.constexpr(1 / 32640)  # FP4's entries are whole multiples of it, and NF4's are within 2e-5
@@ -33,7 +35,14 @@ def small_float(integer: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Starts to bring these lines into an NVIDIA GPU's L2 cache."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", (pointers,), tl.int32, False, 1)
+
+
+@triton.jit
 def _words(
+    stored: tl.tensor,
     starts: tl.tensor,
     first: tl.tensor,
     runs: tl.tensor,
@@ -43,21 +52,23 @@ def _words(
     SHARED: tl.constexpr,
     SHIFT: tl.constexpr,
 ) -> tl.tensor:
-    """(ROWS, RUNS, WIDTH) words. `SHARED` runs have theirs in common, each `SHIFT` bits above the last."""
+    """(ROWS, RUNS, WIDTH) words of the rows at `starts`. `SHARED` runs have theirs in common, `SHIFT` bits apart."""
     ROWS: tl.constexpr = starts.shape[0]
-    COPIES: tl.constexpr = (SHARED if SHARED < RUNS else RUNS) if TILED else 1
+    COPIES: tl.constexpr = (SHARED if SHARED < RUNS else RUNS // 2) if TILED else 1  # see `tile_columns`
+    tl.static_assert(not TILED or SHIFT == 0 or SHARED < RUNS)
     COUNT: tl.constexpr = RUNS // COPIES
     index = tl.arange(0, COUNT * WIDTH)
     run = first + index // WIDTH * COPIES
     place = tl.minimum(run // SHARED, (runs - 1) // SHARED) * WIDTH + index % WIDTH
+    stored = stored.to(tl.pointer_type(tl.int32))
     if WIDTH > 1:
         place = tl.max_contiguous(tl.multiple_of(place, WIDTH), WIDTH)
-        words = tl.load(starts[:, None] + place[None, :], eviction_policy=None if TILED else _ONCE)
+        words = tl.load(stored + starts[:, None] + place[None, :], eviction_policy=None if TILED else _ONCE)
     elif TILED:
-        words = tl.load(starts[:, None] + place[None, :])
+        words = tl.load(stored + starts[:, None] + place[None, :])
     else:
         # Loaded flat, each word lands in the thread that holds its run's codes.
-        words = tl.load(tl.reshape(starts[:, None] + place[None, :], (ROWS * COUNT,)))
+        words = tl.load(stored + tl.reshape(starts[:, None] + place[None, :], (ROWS * COUNT,)))
     words = tl.reshape(words, (ROWS, COUNT, WIDTH))
     if not TILED and SHARED > 1 and SHIFT > 0:
         words >>= ((first + tl.arange(0, RUNS)) % SHARED * SHIFT)[None, :, None]
@@ -66,6 +77,42 @@ def _words(
             both = tl.permute(tl.join(words, words >> SHIFT * (COPIES >> level)), (0, 1, 3, 2))
             words = tl.reshape(both, (ROWS, COUNT << level, WIDTH))
     return words
+
+
+@triton.constexpr_function
+def code_bits(bits: int, table: str) -> int:
+    """The width of the unsigned codes that `code_pairs` gives: a table's entries come in place of their indices."""
+    return bits if not table else 8 if table == "iq4" else 16
+
+
+@triton.jit
+def _permute(low: tl.tensor, high: tl.tensor, nibbles: tl.tensor) -> tl.tensor:
+    """Four of eight bytes."""
+    return tl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", (low, high, nibbles), tl.int32, True, 1)
+
+
+@triton.jit
+def _looked_up(word: tl.tensor, TABLE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The entries of each byte's low nibble, and of its high one. Registers hold the table: loading is slower."""
+    a, b = tl.full((), TABLE[0], tl.int32), tl.full((), TABLE[1], tl.int32)
+    c, d = tl.full((), TABLE[2], tl.int32), tl.full((), TABLE[3], tl.int32)
+    if is_cuda() and not _INTERPRETED:
+        within, which = word & 0x77777777, word >> 1 & 0x44444444 | 0x32103210
+        first = _permute(_permute(a, b, within), _permute(c, d, within), which)
+        second = _permute(_permute(a, b, within >> 16), _permute(c, d, within >> 16), which >> 16)
+        even = _permute(first, second, tl.full((), 0x6420, tl.int32))
+        odd = _permute(first, second, tl.full((), 0x7531, tl.int32))
+    else:
+        even, odd = tl.zeros_like(word), tl.zeros_like(word)
+        for nibble in tl.static_range(8):
+            code = word >> 4 * nibble
+            four = tl.where(code & 8 == 0, tl.where(code & 4 == 0, a, b), tl.where(code & 4 == 0, c, d))
+            entry = (four >> (code & 3) * 8 & 255) << nibble // 2 * 8
+            if nibble % 2 == 0:
+                even |= entry
+            else:
+                odd |= entry
+    return even, odd
 
 
 @triton.jit
@@ -85,36 +132,30 @@ def code_pairs(
     LOW: tl.constexpr = LAYOUT.low
     HIGH: tl.constexpr = LAYOUT.bits - LOW
     low_words = (runs * LOW + 3) // 4 * 4
-    starts = values.to(tl.pointer_type(tl.int32)) + row * (low_words + (runs * HIGH + 3) // 4 * 4)
-    low = _words(starts, first, runs, RUNS, TILED, 4, 4 // LOW, LOW)
+    starts = row * (low_words + (runs * HIGH + 3) // 4 * 4)
+    low = _words(values, starts, first, runs, RUNS, TILED, 4, 4 // LOW, LOW)
     if HIGH > 0:
-        high = _words(starts + low_words, first, runs, RUNS, TILED, 4, 4 // HIGH, HIGH)
+        high = _words(values, starts + low_words, first, runs, RUNS, TILED, 4, 4 // HIGH, HIGH)
         if LOW == 2:
             low = low & 0x33333333 | high << 2 & 0x44444444
-    if LAYOUT.bits > 4:
+    if LAYOUT.table == "iq4":
+        even, odd = _looked_up(low, _IQ4)
+        parts = even, odd, even >> 8, odd >> 8
+    elif LAYOUT.table != "":
+        even, odd = _looked_up(low, _NF4_LOW if LAYOUT.table == "nf4" else _FP4_LOW)
+        even_top, odd_top = _looked_up(low, _NF4_HIGH if LAYOUT.table == "nf4" else _FP4_HIGH)
+        parts = (
+            even & 0xFF00FF | even_top << 8 & ~0xFF00FF,
+            odd & 0xFF00FF | odd_top << 8 & ~0xFF00FF,
+            even >> 8 & 0xFF00FF | even_top & ~0xFF00FF,
+            odd >> 8 & 0xFF00FF | odd_top & ~0xFF00FF,
+        )
+    elif LAYOUT.bits > 4:
         even, odd = low & 0x0F0F0F0F | high << 4 & ~0x0F0F0F0F, low >> 4 & 0x0F0F0F0F | high & ~0x0F0F0F0F
         parts = even, odd, even >> 8, odd >> 8
     else:
         parts = low, low >> 4, low >> 8, low >> 12
     return parts
-
-
-@triton.jit
-def _entry(code: tl.tensor, BYTES: tl.constexpr) -> tl.tensor:
-    eight = tl.where(code < 8, tl.full((), BYTES[0], tl.int64), tl.full((), BYTES[1], tl.int64))
-    return (eight >> ((code & 7) * 8).to(tl.int64)).to(tl.int32) & 255
-
-
-@triton.jit
-def looked_up(code: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
-    """The unsigned number that a code stands for. Registers hold the tables: a load for each weight is slower."""
-    if LAYOUT.table == "iq4":
-        code = _entry(code, _IQ4)
-    elif LAYOUT.table == "nf4":
-        code = _entry(code, _NF4_LOW) | _entry(code, _NF4_HIGH) << 8
-    elif LAYOUT.table == "fp4":
-        code = _entry(code, _FP4_LOW) | _entry(code, _FP4_HIGH) << 8
-    return code
 
 
 @triton.jit
@@ -134,13 +175,12 @@ def step_and_zero(
 ) -> tuple[tuple[tl.tensor, tl.tensor], tuple[tl.tensor, tl.tensor]]:
     """The steps and the zeros (ROWS, RUNS, 1) of each run's first and second 16 columns."""
     KIND: tl.constexpr = LAYOUT.scales
-    MIDDLE: tl.constexpr = 128 if LAYOUT.table == "iq4" else 1 << LAYOUT.bits - 1 if LAYOUT.table == "" else 32768
-    scales = scales.to(tl.pointer_type(tl.int32))
+    MIDDLE: tl.constexpr = 1 << code_bits(LAYOUT.bits, LAYOUT.table) - 1
     if KIND == "k_signed" or KIND == "k_bytes" or KIND == "k_nibbles":
         BYTES: tl.constexpr = 2 if KIND == "k_bytes" else 32 // LAYOUT.group
-        starts = scales + row * (runs // 8 + runs * BYTES // 4)
-        factors = _words(starts, first, runs, RUNS, TILED, 1, 8, 0)
-        word = _words(starts + runs // 8, first, runs, RUNS, TILED, 1, 4 // BYTES, 8 * BYTES)
+        starts = row * (runs // 8 + runs * BYTES // 4)
+        factors = _words(scales, starts, first, runs, RUNS, TILED, 1, 8, 0)
+        word = _words(scales, starts + runs // 8, first, runs, RUNS, TILED, 1, 4 // BYTES, 8 * BYTES)
         of_step, of_zero = _half(factors), -_half(factors >> 16)
         if KIND == "k_signed":
             step = of_step * small_float(word.to(tl.int8))
@@ -154,8 +194,8 @@ def step_and_zero(
             zeros = of_zero * small_float(word >> 4 & 15), of_zero * small_float(word >> 12 & 15)
     else:
         SHARED: tl.constexpr = 2 if KIND == "step" else LAYOUT.group // 32
-        starts = scales + row * ((runs + SHARED - 1) // SHARED)
-        word = _words(starts, first, runs, RUNS, TILED, 1, SHARED, 16 if KIND == "step" else 0)
+        starts = row * ((runs + SHARED - 1) // SHARED)
+        word = _words(scales, starts, first, runs, RUNS, TILED, 1, SHARED, 16 if KIND == "step" else 0)
         if KIND == "centred":
             step = (word << 16).to(tl.float32, bitcast=True)
             zero = (word & -65536).to(tl.float32, bitcast=True) - 8 * step
@@ -193,13 +233,14 @@ def _decoded(
     pairs: tl.tensor, step: tl.tensor, zero: tl.tensor, LAYOUT: tl.constexpr, DTYPE: tl.constexpr, PAIRED: tl.constexpr
 ) -> tl.tensor:
     """(ROWS, RUNS, 4, 2) weights."""
-    if PAIRED and LAYOUT.bits <= 6 and LAYOUT.table == "":
-        ASSEMBLY: tl.constexpr = _paired_assembly(LAYOUT.bits, DTYPE.is_bf16())
-        operands = pairs, step.to(DTYPE), (zero + (1 << LAYOUT.bits - 1) * step).to(DTYPE)
+    BITS: tl.constexpr = code_bits(LAYOUT.bits, LAYOUT.table)
+    if PAIRED and BITS <= 6:
+        ASSEMBLY: tl.constexpr = _paired_assembly(BITS, DTYPE.is_bf16())
+        operands = pairs, step.to(DTYPE), (zero + (1 << BITS - 1) * step).to(DTYPE)
         both = tl.inline_asm_elementwise(ASSEMBLY, "=r,r,h,h", operands, tl.int32, True, 1)
         weights = tl.join(both.to(tl.int16), (both >> 16).to(tl.int16)).to(DTYPE, bitcast=True)
     else:
-        codes = small_float(looked_up(tl.join(pairs, pairs >> 16) & (1 << LAYOUT.bits) - 1, LAYOUT))
+        codes = small_float(tl.join(pairs, pairs >> 16) & (1 << BITS) - 1)
         weights = (codes * step[:, :, :, None] + zero[:, :, :, None]).to(DTYPE)
     return weights
 
@@ -217,6 +258,20 @@ def plain_floats(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def tile_columns(LAYOUT: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    """The column at each place of a tile.
+
+    Before Hopper, neighbouring threads take 16 places between them, and threads cannot share a word. So in a coded
+    format eight columns of the tile's first half are followed by eight of its second.
+    """
+    column = tl.arange(0, BLOCK)
+    if LAYOUT.low > 0:
+        part, run, half = column // (BLOCK // 4), column % (BLOCK // 4) // 16, column // 8 % 2
+        column = tl.max_contiguous(tl.multiple_of(half * (BLOCK // 2) + run * 32 + part * 8 + column % 8, 8), 8)
+    return column
+
+
+@triton.jit
 def weight_tile(
     values: tl.tensor,
     scales: tl.tensor,
@@ -228,7 +283,7 @@ def weight_tile(
     DTYPE: tl.constexpr,
     PAIRED: tl.constexpr,
 ) -> tl.tensor:
-    """(ROWS, BLOCK) weights from column `start` on, without the scale that a whole row shares.
+    """(ROWS, BLOCK) weights at `start + tile_columns`, without the scale that a whole row shares.
 
     `PAIRED`, for NVIDIA only, decodes in a 16-bit `DTYPE`, which rounds a step that is finer than that type.
     """
@@ -245,7 +300,8 @@ def weight_tile(
             _decoded(pairs[1], steps[0], zeros[0], LAYOUT, DTYPE, PAIRED),
             _decoded(pairs[3], steps[1], zeros[1], LAYOUT, DTYPE, PAIRED),
         )
-        weights = tl.reshape(tl.permute(tl.join(even, odd), (0, 1, 4, 5, 2, 3)), (ROWS, BLOCK))
+        weights = tl.reshape(tl.join(even, odd), (ROWS, 2, BLOCK // 64, 8, 4))
+        weights = tl.reshape(tl.permute(weights, (0, 4, 2, 1, 3)), (ROWS, BLOCK))
     else:
         column = start + tl.arange(0, BLOCK)[None, :]
         weights = plain_floats(tl.load(values + row[:, None] * columns + column, mask=column < columns, other=0.0))

@@ -10,7 +10,8 @@ from fovea_vlm.kernels.formats import packing, torch_matmuls
 from fovea_vlm.kernels.formats.layouts import LAYOUTS
 from fovea_vlm.kernels.formats.packing import pack, packed_bytes
 from fovea_vlm.kernels.reference.experts import route
-from workbench.cross_compile import gpu_named
+from fovea_vlm.kernels.samples.matmul import random_matrix
+from workbench.cross_compile import compile_for, cross_compiled, gpu_named
 from workbench.interpreter import interpreted
 from workbench.matmul_cases import check_experts, check_joined, check_linear, check_rounded_inputs, check_routing_of_nan
 
@@ -179,3 +180,47 @@ def test_prefill_unpacks_for_cublas_a_bounded_part_at_a_time():
         *slabs, _ = (call.args[0] for call in unpack.call_args_list)  # the check itself unpacks last
         assert [len(slab) for slab in slabs] == parts * 2
         assert len({slab.data_ptr() for slab in slabs}) == 1
+
+
+def compiled(arch, format, tokens, dtype=torch.bfloat16):
+    from fovea_vlm.kernels.triton.linear import linear
+
+    matrix = replace(random_matrix(format, gaussian(64, 1024)), rounds_inputs=True)
+    x, out = (torch.zeros(tokens, width, dtype=dtype) for width in (1024, 64))
+    binaries = compile_for(arch, linear, x, matrix, out)
+    for binary in binaries:
+        binary.check_limits()
+    return binaries
+
+
+@pytest.mark.xdist_group("cross_compile")
+@pytest.mark.parametrize(
+    ("arch", "format", "release"),
+    [("sm_86", "Q4_K", "oldest"), pytest.param("sm_120", "Q5_K", "installed", marks=pytest.mark.full)],
+)
+@cross_compiled
+def test_codes_reach_the_tensor_cores_without_being_stored_unpacked(arch, format, release):
+    few, _ = compiled(arch, format, 2)
+    assert "HMMA" in few.sass and "HFMA2" in few.sass and not few.spilled_bytes
+    assert few.sass.count(" STS") < 20  # those of the epilogue. Unpacked weights would add 64
+
+
+@pytest.mark.xdist_group("cross_compile")
+@pytest.mark.parametrize(
+    ("arch", "instruction", "release"),
+    [("sm_89", "e4m3.e4m3", "oldest"), pytest.param("gfx1201", "_fp8_fp8", "oldest", marks=pytest.mark.full)],
+)
+@cross_compiled
+def test_many_tokens_use_the_fp8_units(arch, instruction, release):
+    _, product = compiled(arch, "fp8", 200)
+    assert instruction in product.assembly and not product.spilled_bytes
+
+
+@pytest.mark.full
+@pytest.mark.xdist_group("cross_compile")
+@pytest.mark.parametrize(
+    ("arch", "dtype", "release"), [("gfx1201", torch.bfloat16, "oldest"), ("sm_75", torch.float32, "installed")]
+)
+@cross_compiled
+def test_the_widest_tiles_fit_in_64_kib(arch, dtype, release):
+    assert len(compiled(arch, "Q5_K", 2, dtype)) == 2
