@@ -155,8 +155,6 @@ class Answer:
                 f"{cause} during the reasoning, so there is no answer. "
                 "Raise max_tokens, set a thinking_budget below it, or turn thinking off."
             )
-        elif self.looped:
-            self.notes.append("An answer was stopped early, as it repeated itself.")
         elif self._request.trim and self.text != self._parts()[1]:
             self.notes.append("A truncated answer was trimmed to its last whole sentence or tag.")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from ...journal import Journal
 from ..decoder.sampler import Sampling
-from ..families.registry import family_of
+from ..families.registry import family_of, is_text_only
 from ..request import Request
 
 
@@ -23,6 +23,8 @@ def _makers(model: Any, thinks: bool, journal: Journal) -> Sampling:
         chosen, reason = advice
         journal.note(f"{reason}: temperature {chosen.temperature}, top_p {chosen.top_p}, top_k {chosen.top_k}.")
     presence = getattr(model.generation_config, "presence_penalty", None)
+    if presence is None and not is_text_only(model.config):
+        presence = dict(family.presence_penalties).get(chosen)
     return replace(chosen, presence_penalty=presence or 0.0)
 
 

@@ -55,5 +55,7 @@ class Family:
     needs_image: bool = False
     # Given its own settings, whether those sample, and whether it thinks: better ones, and why.
     sampling_advice: Callable[[Sampling, bool, bool], tuple[Sampling, str] | None] = lambda *_: None
+    # What the guides of its vision releases add to these settings, though the releases' files lack it.
+    presence_penalties: tuple[tuple[Sampling, float], ...] = ()
     # Given a processor and a config: "processor" or "tokenizer", if those files belong to another model.
     foreign_files: Callable[[Any, Any], str | None] = lambda *_: None

@@ -24,4 +24,5 @@ QWEN3 = replace(
     blueprint=QWEN3_FILES,
     boxes=BoxConvention(LOCATE, "bbox_2d"),
     sampling_advice=advice,
+    presence_penalties=((GUIDE[False], 1.5),),
 )

@@ -13,6 +13,7 @@ from ...errors import FoveaError
 from ...journal import Journal
 from ...patches.attention.patch import AttentionPatch
 from ..chat.answer import Answer
+from ..chat.loops import RETRY_PENALTY, second_try
 from ..chat.prompt import Prompt, Prompter
 from ..chat.sampling import sampling_for
 from ..decoder.sampler import Sampling
@@ -23,6 +24,19 @@ from .request_queue import Job, RequestQueue
 Watch = Callable[[int, Answer | None], None]
 Inspect = Callable[[int, Tensor], None]  # a request's index, and the logits of its next token, which it must copy
 Outcome = tuple[int, Reply | FoveaError]
+
+
+class Looped(FoveaError):
+    """An answer was stopped as it repeated itself. `retry` is the job to run in its place, unless it was one."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(
+            "The answer repeated itself without end, also on a second try with a presence penalty. "
+            "Try another seed or prompt, or custom sampling with a repetition_penalty of 1.1."
+        )
+        self.retry = None if job.is_retry else Job(job.index, second_try(job.request), is_retry=True)
+
+
 _FEATURES = "vision encoder's features"
 
 
@@ -74,6 +88,9 @@ class Context:
     def finish(self, work: ActiveRequest) -> Outcome:
         answer = work.answer
         assert answer.finish_reason is not None
+        if answer.looped:
+            self.journal.note(f"An answer looped, and was tried again with {RETRY_PENALTY:g} more presence penalty.")
+            return work.job.index, Looped(work.job)
         self.journal.note(*answer.notes)
         return work.job.index, Reply(
             text=answer.text,

@@ -12,7 +12,7 @@ from ...kernels.profiles.gpu import describe, is_out_of_memory
 from ..families.reader import Declined
 from ..loading.weights import Weights
 from ..request import Reply, Request
-from .context import Context, Outcome
+from .context import Context, Looped, Outcome
 from .fallback import answer_each
 from .request_queue import RequestQueue
 from .runner import Runner
@@ -28,6 +28,14 @@ def computing_with(weights: Weights) -> Iterator[None]:
         if weights.device.type == "cuda":
             stack.enter_context(torch.cuda.device(weights.device))  # Triton launches on the current device
         yield
+
+
+def _with_retries(outcomes: Iterable[Outcome], queue: RequestQueue) -> Iterator[Outcome]:
+    for index, outcome in outcomes:
+        if isinstance(outcome, Looped) and outcome.retry:
+            queue.put_back([outcome.retry])
+        else:
+            yield index, outcome
 
 
 class Generation:
@@ -110,11 +118,11 @@ class Generation:
             if runner is None:
                 if compact:
                     queue.prepare_with(context.prompter.build)
-                yield from answer_each(context, queue)
+                yield from _with_retries(answer_each(context, queue), queue)
                 return
             stack.callback(runner.end)
             scheduler = Scheduler(context, runner, queue, count, batch_size)
-            for outcome in scheduler:
+            for outcome in _with_retries(scheduler, queue):
                 rows = max(scheduler.rows, self._ran["batch_size"])
                 self._ran = {"decoder": "fast", "graph": runner.graphed, "batch_size": rows}
                 yield outcome

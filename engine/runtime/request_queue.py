@@ -21,6 +21,7 @@ class Job:
     request: Request
     future: Future[Any] | None = None
     started: float = 0.0  # when the GPU's thread first turned to it
+    is_retry: bool = False  # of an answer that looped
 
 
 class RequestQueue:

@@ -72,7 +72,7 @@ def test_qwen3_5_without_settings_follows_its_guide_and_says_so():
     ("model_type", "temperature", "thinks", "expected"),
     [
         ("qwen3", 0.6, False, Sampling(0.7, 20, 0.8)),
-        ("qwen3_5_moe", 1.0, False, Sampling(0.7, 20, 0.8)),
+        ("qwen3_5_moe", 1.0, False, Sampling(0.7, 20, 0.8, presence_penalty=1.5)),
         ("qwen3_5_moe", 1.0, True, Sampling(1.0, 20, 0.95)),
         ("qwen3", 0.4, False, Sampling(0.4, 20, 0.95)),  # a fine-tune's own
         ("gemma4", 1.0, False, Sampling(1.0, 20, 0.95)),
@@ -83,6 +83,15 @@ def test_qwens_thinking_settings_are_not_used_without_thinking(model_type, tempe
     maker = generation.GenerationConfig(do_sample=True, temperature=temperature, top_k=20, top_p=0.95)
     assert chosen(Request(), maker, model_type, thinks, journal) == expected
     assert bool(journal.notes) == (expected.top_p == 0.8)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "own", "penalty"),
+    [("qwen3_vl", {}, 1.5), ("qwen3_vl", {"presence_penalty": 0}, 0), ("qwen3", {}, 0), ("qwen2_vl", {}, 0)],
+)
+def test_qwen3_vls_own_settings_come_with_its_guides_presence_penalty(model_type, own, penalty):
+    maker = generation.GenerationConfig(do_sample=True, temperature=0.7, top_k=20, top_p=0.8, **own)
+    assert chosen(Request(), maker, model_type) == Sampling(0.7, 20, 0.8, presence_penalty=penalty)
 
 
 def test_the_three_choices():
