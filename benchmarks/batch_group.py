@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 import torch
 from rivals import at_its_best, transformers_generate
-from subject import CAPTION, build, check
+from subject import BANNED, CAPTION, build, check
 
 from fovea_vlm.engine.tasks.dataset import caption_folder
 from fovea_vlm.engine.vlm import Vlm
@@ -59,9 +59,17 @@ def warm_batch(vlm: Vlm) -> dict[str, Any]:
     return {**caption_images(vlm, IMAGES), "error": error}
 
 
+def full_batch_rate(vlm: Vlm, banned: str) -> float:
+    """Tokens a second. The prompts are short, so that the steps are at their fastest and the host's share largest."""
+    requests = [replace(CAPTION, images=(), seed=seed, max_tokens=96, banned_phrases=banned) for seed in range(_FEW)]
+    runs = (vlm.run(requests) for _ in range(2))
+    return float([run.report(list(run.in_order()))["tokens_per_second"] for run in runs][-1])
+
+
 def run() -> dict[str, Any]:
     vlm = build()
     raw = {"ours": warm_batch(vlm), "few": caption_images(vlm, _FEW), "many": caption_images(vlm, 10 * _FEW)}
+    raw["plain_rate"], raw["banned_rate"] = full_batch_rate(vlm, ""), full_batch_rate(vlm, BANNED)
     with TemporaryDirectory() as folder:
         paths = write_images(Path(folder), _RIVAL_BATCH)
         rival = partial(transformers_generate, vlm.weights.model, vlm.weights.processor, CAPTION.prompt)
@@ -72,6 +80,7 @@ def run() -> dict[str, Any]:
         "folder_images_per_second": raw["ours"]["images_per_second"],
         "batch_vs_one_at_a_time": raw["one_at_a_time"]["seconds"] / each,
         "batch_vs_stock_batch": raw["stock_batch"]["seconds"] / _RIVAL_BATCH / each,
+        "banned_share_of_batch_decode": raw["banned_rate"] / raw["plain_rate"],
         "tenfold": {key: raw["many"][key] / raw["few"][key] for key in ("seconds", "peak_vram_gib", "peak_host_gib")},
         "raw": raw,
     }

@@ -14,7 +14,7 @@ from unittest.mock import patch
 import torch
 from reuse import known_system_prompt, long_prompt, second_question, swap
 from rivals import at_its_best, transformers_generate, with_cudnn
-from subject import CAPTION, answer, build, check, decoding, first_token, limit, typical
+from subject import BANNED, CAPTION, answer, build, check, decoding, first_token, limit, typical
 
 from fovea_vlm.engine.vlm import Vlm
 from workbench.hidden import triton_hidden
@@ -53,6 +53,7 @@ def run() -> dict[str, Any]:
     raw["ours"] = decoding(vlm, repeats=3)
     raw["peak_over_weights_gib"] = (torch.cuda.max_memory_allocated() - vlm.weights.nbytes) / 2**30
     raw["json"] = decoding(vlm, replace(CAPTION, json_schema=_LONG_DOCUMENT))
+    raw["banned"] = decoding(vlm, replace(CAPTION, banned_phrases=BANNED))
     raw["ours_first_token"] = first_token(vlm)
     raw["second_question"], raw["known_system_prompt"] = second_question(vlm), known_system_prompt(vlm)
     raw["long_prompt"] = long_prompt(vlm)
@@ -83,6 +84,7 @@ def run() -> dict[str, Any]:
         "long_prompt_peak_gib": raw["long_prompt"]["peak_gib"],
         "swap_overhead_ms": 1000 * raw["swap"]["overhead"],
         "json_share_of_decode": raw["json"]["tokens_per_second"] / ours,
+        "banned_share_of_decode": raw["banned"]["tokens_per_second"] / ours,
         "peak_over_weights_gib": raw["peak_over_weights_gib"],
         "cold_wait_seconds": raw["cold"]["wait"],
         "warm_wait_seconds": raw["warm"]["wait"],

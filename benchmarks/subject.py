@@ -23,6 +23,10 @@ from workbench.parity import logit_errors, noise
 GPU = torch.device("cuda", 0)
 MAIN_MODEL = "Qwen3-VL-8B"
 CAPTION = Request("Describe this picture in detail, as a caption for a data set.", [noise(1024, 1024)], max_tokens=256)
+BANNED = (
+    "this image, the image, this picture, the picture, appears to, seems to, likely, possibly, suggests, suggesting, "
+    "overall, atmosphere, mood, stunning, a sense of, in the background, captures, showcases, evokes, it is"
+).replace(", ", "\n")
 _SEEDS = count(1)
 
 
