@@ -26,6 +26,9 @@ class GemmTile(NamedTuple):
     lines: int = 0  # of 128 bytes in each row, that are fetched before the input is there
 
 
+_LARGE, _SMALL = GemmTile(128, 256, 128, 3, 8), GemmTile(64, 64, 128, 6)  # for fp8 inputs on datacentre GPUs
+
+
 def lanes(gpu: Gpu) -> int:
     return 64 if gpu.arch.startswith("gfx9") else 32
 
@@ -95,13 +98,14 @@ def gemm_splits(matrix: Matrix, tile: GemmTile, token_blocks: int, gpu: Gpu) -> 
     return -(-blocks // share)
 
 
-def rounded_tile(matrix: Matrix, gpu: Gpu) -> GemmTile:
-    if gpu.sm in (90, 100, 103):
-        return (
-            GemmTile(128, 256, 128, 3, 8)
-            if matrix.format == "fp8"
-            else GemmTile(64, 128, 128, 4)
-            if matrix.format == "int8"
-            else GemmTile(128, 64, 128, 4)
-        )
-    return GemmTile(128, 128, 128, 3 if gpu.sm else 2, 8)
+def rounded_tiles(matrix: Matrix, tokens: int, gpu: Gpu) -> list[tuple[GemmTile, int, int]]:
+    """Each tile with the tokens from and to which it serves. Which tiles they are does not depend on the tokens."""
+    if gpu.sm not in (90, 100, 103):
+        return [(GemmTile(128, 128, 128, 3 if gpu.sm else 2, 8), 0, tokens)]
+    if matrix.format != "fp8":
+        return [(GemmTile(64, 128, 128, 4) if matrix.format == "int8" else GemmTile(128, 64, 128, 4), 0, tokens)]
+    # A large tile fills a processor. A last wave of them that would leave most idle goes to small tiles instead.
+    across, blocks = -(-matrix.rows // _LARGE.rows), -(-tokens // _LARGE.tokens)
+    whole = blocks * across // gpu.processors * gpu.processors // across
+    edge = min(whole * _LARGE.tokens, tokens) if (blocks - whole) * across <= gpu.processors // 4 else tokens
+    return [(_LARGE, 0, edge), (_SMALL, edge, tokens)]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..formats.matrix import Matrix
 from ..profiles.gpu import describe
-from ..profiles.matmul_tiles import rounded_tile
+from ..profiles.matmul_tiles import rounded_tiles
 from ..reference.linear import INPUT_GROUPS
 from .gemv import early_launch
 from .launcher import take_turn
@@ -68,7 +68,7 @@ def _round_inputs(
             tl.store(codes + place, _rounded(block * (1 / each)[:, None], TYPE), mask=place < columns)
 
 
-@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["steps", "scales", "bias"])
+@triton.jit(do_not_specialize=["first", "tokens"], do_not_specialize_on_alignment=["steps", "scales", "bias"])
 def _rounded_gemm(
     codes: tl.tensor,
     steps: tl.tensor,
@@ -76,6 +76,7 @@ def _rounded_gemm(
     scales: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
+    first: tl.tensor,
     tokens: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
@@ -90,8 +91,8 @@ def _rounded_gemm(
     tl.static_assert(GROUP + LAYOUT.group == 0 or GROUP + LAYOUT.group == BLOCK)
     take_turn(EARLY)
     band, within = tl.program_id(0) // (_BAND * tl.cdiv(rows, ROWS)), tl.program_id(0) % (_BAND * tl.cdiv(rows, ROWS))
-    height = tl.minimum(tl.cdiv(tokens, TOKENS) - band * _BAND, _BAND)
-    target = (band * _BAND + within % height) * TOKENS + tl.arange(0, TOKENS)
+    height = tl.minimum(tl.cdiv(tokens - first, TOKENS) - band * _BAND, _BAND)
+    target = first + (band * _BAND + within % height) * TOKENS + tl.arange(0, TOKENS)
     output = within // height * ROWS + tl.arange(0, ROWS)
     token, row = tl.minimum(target, tokens - 1), tl.minimum(output, rows - 1)
     place = tl.arange(0, BLOCK)
@@ -122,18 +123,19 @@ def _rounded_gemm(
 def rounded_gemm(x: Tensor, matrix: Matrix, room: Tensor, out: Tensor) -> None:
     """`room` is bytes of workspace. Tokens that do not fit in it together take turns."""
     gpu, group, columns = describe(x.device), INPUT_GROUPS[matrix.format], matrix.columns
-    kind, tile = torch.int8 if matrix.format == "int8" else torch.float8_e4m3fn, rounded_tile(matrix, gpu)
+    kind = torch.int8 if matrix.format == "int8" else torch.float8_e4m3fn
     step_bytes = 4 * (-(-columns // group) if group else 1)
     most = len(room) // (columns + step_bytes) // 16 * 16
     steps, codes = room[: most * step_bytes].view(torch.float32), room[most * step_bytes :].view(kind)
     for some, results in zip(x.split(most), out.split(most), strict=True):
         tokens = len(some)
         _round_inputs[(tokens,)](some, codes, steps, tokens, columns, group, _ROUNDED_BLOCK, **early_launch(gpu))
-        _rounded_gemm[(-(-tokens // tile.tokens) * -(-matrix.rows // tile.rows),)](
-            *(codes, steps, matrix.values.view(kind), matrix.scales, matrix.bias, results),
-            *(tokens, matrix.rows, columns, out.stride(0)),
-            *(matrix.layout, group, tile.tokens, tile.rows, tile.block),
-            num_warps=tile.warps,
-            num_stages=tile.stages,
-            **early_launch(gpu),
-        )
+        for tile, first, end in rounded_tiles(matrix, tokens, gpu):  # an empty grid compiles, and launches nothing
+            _rounded_gemm[(-((first - end) // tile.tokens) * -(-matrix.rows // tile.rows),)](
+                *(codes, steps, matrix.values.view(kind), matrix.scales, matrix.bias, results),
+                *(first, end, matrix.rows, columns, out.stride(0)),
+                *(matrix.layout, group, tile.tokens, tile.rows, tile.block),
+                num_warps=tile.warps,
+                num_stages=tile.stages,
+                **early_launch(gpu),
+            )

@@ -50,7 +50,7 @@ def test_rows_in_several_formats_equal_float64():
 def test_rounded_inputs_equal_float64(format):
     if not has_units_for("fp8", describe(GPU)):
         pytest.skip("this GPU has no FP8 units")
-    check_rounded_inputs("triton", GPU, format, tokens=1100, rows=1040, columns=2832)
+    check_rounded_inputs("triton", GPU, format, tokens=1100, rows=4080, columns=2832)
 
 
 @pytest.mark.parametrize("format", [*OWN, "Q4_K"])

@@ -9,6 +9,7 @@ import torch
 from fovea_vlm.kernels.formats import packing, torch_matmuls
 from fovea_vlm.kernels.formats.layouts import LAYOUTS
 from fovea_vlm.kernels.formats.packing import pack, packed_bytes
+from fovea_vlm.kernels.profiles.matmul_tiles import rounded_tiles
 from fovea_vlm.kernels.reference.experts import route
 from fovea_vlm.kernels.samples.matmul import random_matrix
 from workbench.cross_compile import compile_for, cross_compiled, gpu_named
@@ -180,6 +181,12 @@ def test_prefill_unpacks_for_cublas_a_bounded_part_at_a_time():
         *slabs, _ = (call.args[0] for call in unpack.call_args_list)  # the check itself unpacks last
         assert [len(slab) for slab in slabs] == parts * 2
         assert len({slab.data_ptr() for slab in slabs}) == 1
+
+
+@pytest.mark.parametrize(("rows", "tokens", "edge"), [(4096, 1088, 1024), (4096, 200, 0), (24576, 1088, 1088)])
+def test_small_tiles_take_a_last_wave_that_would_be_mostly_idle(rows, tokens, edge):
+    matrix = random_matrix("fp8", gaussian(rows, 1))
+    assert [span for _, *span in rounded_tiles(matrix, tokens, gpu_named("sm_90"))] == [[0, edge], [edge, tokens]]
 
 
 def compiled(arch, format, tokens, dtype=torch.bfloat16):
