@@ -6,10 +6,12 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import gguf
 import pytest
 from filelock import FileLock
 from safetensors.torch import load_file, save_file
@@ -86,6 +88,31 @@ def quantised(model: Path, recipe: str) -> Path:
     return target
 
 
+def rewritten(model: Path, target: Path, types: Sequence[str] = ("F32",)) -> Path:
+    """A copy by the gguf package alone, whose matrices take these types in turn. It can write all but the K types."""
+    reader, turns = gguf.GGUFReader(model), cycle(types)
+    writer = gguf.GGUFWriter(target, reader.fields["general.architecture"].contents())
+    for name, field in reader.fields.items():
+        if not name.startswith(("GGUF.", "general.")):
+            writer.add_key_value(name, field.contents(), field.types[0], field.types[-1])
+    for tensor in reader.tensors:
+        values = gguf.dequantize(tensor.data, tensor.tensor_type)
+        is_matrix = values.ndim > 1 and values.shape[-1] % 32 == 0
+        kind = gguf.GGMLQuantizationType[
+            "F32" if not is_matrix else types[0] if "_exps" in tensor.name else next(turns)
+        ]
+        writer.add_tensor(tensor.name, gguf.quantize(values, kind), raw_dtype=kind)
+    return finished(writer, target)
+
+
+def finished(writer: gguf.GGUFWriter, path: Path) -> Path:
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
 def run_program(name: str, *arguments: Path | str) -> None:
     with FileLock(f"{_PROGRAMS}.lock"):
         if not (program := shutil.which(name, path=_PROGRAMS / "bin")):
@@ -153,7 +180,9 @@ def _from_sentencepiece(tokenizer: Any, folder: Path) -> Any:
     tokenizer.save_pretrained(folder)
     (folder / "tokenizer.json").unlink()
     (folder / "tokenizer.model").write_bytes(model.SerializeToString())
-    return type(tokenizer).from_pretrained(folder, add_bos_token=True)
+    read = type(tokenizer).from_pretrained(folder, add_bos_token=True)
+    read.add_tokens(list(tokenizer.added_tokens_decoder.values()), special_tokens=True)
+    return read
 
 
 def _as_released(family: str, folder: Path, copy: Path) -> Path:

@@ -17,6 +17,7 @@ from fovea_vlm.engine.hub.model_files import local_files
 from fovea_vlm.engine.hub.model_folders import flaw
 from fovea_vlm.engine.hub.resolve import resolve
 from fovea_vlm.errors import FoveaError
+from workbench.gguf_files import finished
 from workbench.mock_hub import mock_hub
 from workbench.pack import ROOT
 
@@ -323,11 +324,7 @@ def test_a_stale_index_is_passed_over_for_the_shards_that_are_there(hub, root):
 def gguf_of(architecture, tmp_path):
     writer = gguf.GGUFWriter(tmp_path / "any.gguf", architecture)
     writer.add_tensor("weight", np.arange(MEGABYTE // 4, dtype=np.float32))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return (tmp_path / "any.gguf").read_bytes()
+    return finished(writer, tmp_path / "any.gguf").read_bytes()
 
 
 @pytest.fixture

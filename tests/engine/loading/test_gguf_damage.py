@@ -13,7 +13,7 @@ from fovea_vlm.engine.hub.gguf_header import read_header
 from fovea_vlm.engine.hub.model_files import local_files
 from fovea_vlm.engine.loading.precision import plan
 from fovea_vlm.errors import FoveaError
-from workbench.gguf_files import quantised, tiny_ggufs
+from workbench.gguf_files import finished, quantised, tiny_ggufs
 
 pytestmark = pytest.mark.xdist_group("gguf")
 CPU = torch.device("cpu")
@@ -27,11 +27,7 @@ def model():
 def written(path, architecture, fill=lambda writer: None):
     writer = gguf.GGUFWriter(path, architecture)
     fill(writer)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
+    return finished(writer, path)
 
 
 @pytest.mark.parametrize("seed", range(20))
