@@ -60,7 +60,11 @@ def test_every_example_opens_and_runs(server, page):
             set_widgets(page, kind, max_tokens=12)  # a random model never stops by itself
         if name == "json":  # whose next node needs a whole document
             set_widgets(page, "FoveaGenerate", json_schema='{"const": {"people": 2}}', max_tokens=40)
-        set_widgets(page, "FoveaEnhancePrompt", count=1)
+        if name == "enhance_prompt":  # which has no max_tokens to lower
+            browser.start_run(page)
+            expect(page.locator(".fovea-answer[data-label*='of 2']:visible")).to_be_visible()
+            cancel(server, page)
+            continue
         assert browser.press_run(page) is None, name
         page.locator(".fovea-answer, .fovea-card").first.wait_for(state="attached")
 

@@ -19,6 +19,13 @@ def widget_names(node_info: dict[str, Any]) -> Iterator[str | None]:
                     yield None
 
 
+def _optional_defaults(node_info: dict[str, Any]) -> dict[str, Any]:
+    """The values of widgets that were added after a workflow was saved."""
+    optional = node_info["input"].get("optional", {})
+    options = {name: optional[name][1] for name in widget_names(node_info) if name and name in optional}
+    return {name: each["default"] if "default" in each else each["options"][0] for name, each in options.items()}
+
+
 def as_prompt(workflow: dict[str, Any], object_info: dict[str, Any]) -> Prompt:
     sources = {link[0]: [str(link[1]), link[2]] for link in workflow["links"]}
     prompt = {}
@@ -26,7 +33,7 @@ def as_prompt(workflow: dict[str, Any], object_info: dict[str, Any]) -> Prompt:
         if node["type"] == "Note":
             continue
         values = zip(widget_names(object_info[node["type"]]), node.get("widgets_values", ()), strict=False)
-        inputs = {name: value for name, value in values if name}
+        inputs = _optional_defaults(object_info[node["type"]]) | {name: value for name, value in values if name}
         inputs |= {slot["name"]: sources[slot["link"]] for slot in node["inputs"] if slot["link"] is not None}
         prompt[str(node["id"])] = {"class_type": node["type"], "inputs": inputs}
     return prompt
