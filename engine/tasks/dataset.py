@@ -68,7 +68,7 @@ class Captioning:
 
         def follow(index: int, answer: Answer | None) -> None:
             self._stop_on_failure()
-            if answer:
+            if answer is not None:
                 self.pace.token(index, len(answer.tokens))
             if watch:
                 watch(index, answer)

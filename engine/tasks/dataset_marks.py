@@ -4,6 +4,7 @@ A mark holds for one version of a caption, so an edit lifts it and a restore bri
 """
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 from .dataset_files import Dataset
@@ -49,7 +50,7 @@ def compact_marks(dataset: Dataset) -> None:
     """Drops the lines that later ones overrule, so that the gallery stays quick after many runs."""
     store = Store(dataset.root)
     if store.path(MARKS).exists():
-        with store.locked():
+        with store.locked(), suppress(PermissionError):  # Windows refuses while the gallery reads it
             store.rewrite(MARKS, _latest(store))
 
 

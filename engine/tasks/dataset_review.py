@@ -176,7 +176,7 @@ class Review:
     def _edits(self, replacement: Replacement) -> tuple[list[tuple[Change, str, str]], list[str]]:
         pattern, unread = replacement.pattern(), list[str]()
         edits = [
-            (Change(caption, version_of(content), new.encode()), old, new)
+            (Change(caption, version_of(content), new.encode() if new.strip() else None), old, new)
             for caption, content, old in self._texts(unread)
             if (new := pattern.sub(lambda _: replacement.by, old)) != old
         ]

@@ -175,6 +175,30 @@ def test_words_are_counted_replaced_and_brought_back(server, page, folder):
     assert (folder / "24.txt").read_text() == "a cat, photo 24" and not page.evaluate("window.broken")
 
 
+def test_the_gallery_follows_a_typed_and_a_wired_folder(server, page, folder):
+    open_template(server, page, "review_captions", {0: "typo"})
+    gallery = page.locator(".fovea-gallery")
+    expect(gallery).to_contain_text("There is no folder typo")
+    if page.evaluate("LiteGraph.vueNodesMode"):
+        page.get_by_role("textbox", name="folder", exact=True).fill("dataset")
+    else:
+        browser.open_dropdown(page, "FoveaReviewCaptions", "folder")
+        page.locator(".graphdialog input").fill("dataset")
+        page.keyboard.press("Enter")
+    expect(gallery.locator(".fovea-name")).to_have_text(["example.png"])
+
+    wire = """(folder) => {
+        const [text, review] = [LiteGraph.createNode("PrimitiveString"), app.graph.getNodeById(1)];
+        app.graph.add(text);
+        text.widgets[0].value = folder;
+        text.connect(0, review, review.findInputSlot("folder"));
+    }"""
+    page.evaluate(wire, str(folder))
+    expect(gallery).to_contain_text("Run the workflow once")
+    assert browser.press_run(page) is None
+    expect(gallery.locator(".fovea-status")).to_contain_text("26 files")
+
+
 def test_the_folder_node_shows_captions_as_it_runs_and_undoes_them(server, page, folder):
     open_template(server, page, "caption_folder", {0: str(folder), 1: MARKUP, 2: "overwrite", 6: 24, 11: 1})
     browser.start_run(page)

@@ -104,6 +104,13 @@ def test_replace_does_what_its_preview_shows(tmp_path, replacement, expected):
     assert (tmp_path / "a.txt").read_text() == "Man, woman, (a), man"
 
 
+def test_a_caption_that_a_replacement_empties_is_missing_again(tmp_path):
+    fill(tmp_path, a="I cannot.\n")
+    replacement = Replacement("I cannot.", "")
+    review(tmp_path).replace(replacement, review(tmp_path).preview(replacement)["token"])
+    assert [job.file for job in surveyed(tmp_path).pending] == ["a.png"]
+
+
 def test_replace_does_nothing_after_a_change_that_its_preview_did_not_show(tmp_path):
     fill(tmp_path, a="cat", b="dog")
     token = review(tmp_path).preview(Replacement("cat", "fox"))["token"]
