@@ -122,7 +122,8 @@ def _caption(flags: argparse.Namespace) -> int:
     from .engine.tasks.dataset_survey import Options, Survey
 
     options = Options(**{field.name: getattr(flags, field.name) for field in fields(Options)})
-    survey = Survey(flags.folder, _question(flags), options, flags.model)  # a mistake should not cost a download
+    model = flags.model + ("" if flags.lora == "none" else f" + {flags.lora} x {flags.lora_strength:g}")
+    survey = Survey(flags.folder, _question(flags), options, model)  # a mistake should not cost a download
     _check_report_file(flags.report)
     captioning, status, total = Captioning(survey), Status(), len(survey.pending)
 
@@ -159,6 +160,7 @@ def _report_without_a_model(model: str) -> dict[str, Any]:
         "attention": {"requested": None, "vision": {}, "prefill": {}, "decode": {}},
         "kernels": {},
         "reused_features": 0,
+        "reused_tokens": 0,
         "seconds": dict.fromkeys(("prepare", "vision", "prefill", "setup", "decode", "total"), 0.0),
         "tokens_per_second": 0.0,
     }
