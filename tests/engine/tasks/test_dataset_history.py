@@ -12,6 +12,7 @@ import pytest
 from fovea_vlm.engine.tasks.dataset_commit import commit
 from fovea_vlm.engine.tasks.dataset_files import Dataset
 from fovea_vlm.engine.tasks.dataset_history import History
+from fovea_vlm.engine.tasks.dataset_survey import Survey
 from fovea_vlm.errors import FoveaError
 from workbench.captioner import finish, reply, surveyed
 from workbench.pack import ROOT
@@ -109,6 +110,14 @@ def test_changed_settings_start_a_new_run(tmp_path, change, left):
     fill(tmp_path, 3)
     stop_after(surveyed(tmp_path, existing="overwrite"), 1)
     assert len(surveyed(tmp_path, existing="overwrite", **change).pending) == left
+
+
+def test_another_model_starts_a_new_run(tmp_path):
+    fill(tmp_path, 3)
+    stopped = surveyed(tmp_path, existing="overwrite")
+    stop_after(stopped, 1)
+    left = [len(Survey(tmp_path, stopped.template, stopped.options, name).pending) for name in ("model", "another")]
+    assert left == [2, 3]
 
 
 def test_a_finished_overwrite_starts_again_but_the_same_text_is_never_added_twice(tmp_path):
