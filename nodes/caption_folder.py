@@ -71,8 +71,8 @@ class FoveaCaptionFolder(io.ComfyNode):
 
     @classmethod
     def execute(cls, vlm: Vlm, folder: object, **widgets: Any) -> io.NodeOutput:
-        options = _options(widgets)
-        survey = Survey(dataset_folder(folder), request_from(**widgets), options, vlm.weights.name, dataset_roots())
+        options, model = _options(widgets), vlm.weights.name + vlm.weights.lora
+        survey = Survey(dataset_folder(folder), request_from(**widgets), options, model, dataset_roots())
         captioning, live = Captioning(survey), Live(cls.hidden.unique_id)
 
         def show() -> None:

@@ -47,6 +47,8 @@ def load_weights(
             make_room(chosen.needs)
         model, notes = _load_model(source, chosen, device, watch or (lambda: None))
         weights = Weights(model, processor, name=name, precision=chosen.precision, device=device, notes=notes)
+        if companions.lora:
+            weights.lora = f" + {companions.lora} x {companions.lora_strength:g}"
         weights.to_device()
     _loaded[resolved] = _loaded[(*identity, precision)] = weights
     return weights

@@ -36,6 +36,7 @@ class Weights:
         self.model = model.eval().requires_grad_(False)
         self.processor = processor
         self.name = name
+        self.lora = ""  # such as " + folder x 0.5": with the name, it tells which model wrote a caption
         self.precision = precision
         self.device = torch.empty(0, device=device).device  # with its index, so that it equals a tensor's
         self.notes = tuple(notes)

@@ -40,7 +40,8 @@ def caption_folder(
     **options: Any,
 ) -> dict[str, Any]:
     """Asks `template` about every file, and returns the report. `options` are the fields of Options."""
-    return Captioning(Survey(folder, template, Options(**options), vlm.weights.name)).run(vlm, progress, watch)
+    survey = Survey(folder, template, Options(**options), vlm.weights.name + vlm.weights.lora)
+    return Captioning(survey).run(vlm, progress, watch)
 
 
 class Captioning:
