@@ -15,7 +15,7 @@ from fovea_vlm.kernels.dispatch import triton_namesake
 from fovea_vlm.kernels.formats import torch_matmuls
 from fovea_vlm.kernels.formats.layouts import GROUP
 from fovea_vlm.kernels.formats.matrix import Matrix
-from fovea_vlm.kernels.formats.packing import pack
+from fovea_vlm.kernels.formats.packing import Bits, pack
 from fovea_vlm.kernels.formats.planes import from_planes
 from fovea_vlm.kernels.reference.linear import linear
 
@@ -23,7 +23,7 @@ Layer = Callable[[Tensor], Tensor]
 
 # Rows by columns. gemlite ships tiles tuned on an H100 for these.
 SHAPES = (4096, 4096), (14336, 4096)
-TOKENS = 1, 32
+TOKENS = 1, 4, 32
 _ROTATED_WEIGHTS = 1 << 28  # 128 MiB at four bits
 _MOST_ERROR = 0.15  # rounding to four bits gives 0.1, and a wrong layout 1.4
 
@@ -33,7 +33,7 @@ def _run(operation: Callable[..., None], matrix: Matrix, outs: dict[int, Tensor]
     return outs[len(x)]
 
 
-def fovea(weight: Tensor, bits: int | None, triton: bool = True) -> Layer:
+def fovea(weight: Tensor, bits: Bits | None, triton: bool = True) -> Layer:
     matrix = Matrix(weight, weight.shape[1]) if bits is None else pack(weight, bits, weight.device)
     if bits == 4 and not triton:
         matrix = torch_matmuls.tile(matrix)
@@ -117,6 +117,7 @@ CANDIDATES: dict[str, Callable[[Tensor], Layer]] = {
     "cuBLAS bf16": lambda weight: partial(functional.linear, weight=weight),
     "Fovea bf16": partial(fovea, bits=None),
     **{f"Fovea int{bits}": partial(fovea, bits=bits) for bits in (8, 4)},
+    "Fovea fp8": partial(fovea, bits="fp8"),
     **{f"Fovea int{bits} without Triton": partial(fovea, bits=bits, triton=False) for bits in (8, 4)},
     "torch int8": torch_packed_int8,
     "torch int4": torch_packed_int4,
