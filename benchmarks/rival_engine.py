@@ -8,6 +8,7 @@ from statistics import median
 
 from rival_files import CHECKED_IMAGES, PROMPT, Workload
 
+RUNS = 3
 SAMPLING = {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "min_p": 0.0, "repetition_penalty": 1.0, "seed": 0}
 _QUESTIONS = "What is in the middle of it?", "Name its three main colours.", "Is it a photo or a drawing?"
 
@@ -25,9 +26,9 @@ class Question:
 
 
 def median_seconds(measure: Callable[[], float]) -> float:
-    """Of three runs, or of fewer once five seconds are spent."""
+    """Of RUNS runs, or of fewer once five seconds are spent."""
     runs: list[float] = []
-    while len(runs) < 3 and sum(runs) < 5:
+    while len(runs) < RUNS and sum(runs) < 5:
         runs.append(measure())
     return median(runs)
 

@@ -50,7 +50,7 @@ def run(servers: Mapping[str, str], slots: Sequence[int], workload: Workload | N
             ("core", partial(_core, workload, core)),
             ("llama_cpp", partial(_llama_cpp, workload, "F16")),
             (f"llama_cpp{_AT_Q4}", partial(_llama_cpp, workload, "Q4_K_M")),
-            *((name, partial(_other, workload, url)) for name, url in servers.items()),
+            *((name, partial(further_rival, workload, url)) for name, url in servers.items()),
             *(("llama_cpp", partial(_llama_cpp_folder, workload, count)) for count in slots),
         ]
         for name, step in steps:
@@ -150,7 +150,7 @@ def _llama_cpp_folder(workload: Workload, slots: int) -> Figures:
         yield f"folder in {slots} slots", server.folder()
 
 
-def _other(workload: Workload, url: str) -> Figures:
+def further_rival(workload: Workload, url: str) -> Figures:
     server = OpenAiServer(workload, url)
     server.check()
     yield from _warm_figures(server)

@@ -9,7 +9,7 @@ import pytest
 from rival_engine import WrongAnswer
 from rival_files import RELEASE, Workload
 from rival_openai import OpenAiServer
-from rivals_group import ratios
+from rivals_group import further_rival, ratios
 from run import named_server, record
 
 from workbench import llama_server
@@ -51,12 +51,13 @@ def rival(chat, tmp_path):
     return OpenAiServer(workload, f"http://127.0.0.1:{chat.server_port}/v1")
 
 
-def test_every_timed_call_has_an_image_that_the_server_has_not_seen(chat, rival):
-    for work in (rival.check, rival.caption, rival.first_token, rival.folder):
-        work()
+def test_a_server_sees_an_image_twice_only_for_a_second_question(chat, rival):
+    figures = dict(further_rival(rival.workload, rival.url))
+    assert figures.keys() == {"caption", "first_token", "second_question", "folder"}
     images = [body["messages"][0]["content"][0]["image_url"]["url"] for body in chat.asked]
-    assert len(set(images)) == len(images)
-    assert [body["max_tokens"] for body in chat.asked] == [1, 1, 1, 8, 12, 12, 12, 1, 1, 1, 6, 6, 6, 6]
+    assert len(set(images[10:14])) == 1  # the second questions
+    assert len(set(images)) == len(images) - 3
+    assert [body["max_tokens"] for body in chat.asked] == [1] * 3 + [8] + [12] * 3 + [1] * 7 + [6] * 4
     assert {(body["model"], body["ignore_eos"]) for body in chat.asked} == {("served", True)}
 
 
