@@ -68,7 +68,8 @@ def full_batch_rate(vlm: Vlm, banned: str) -> float:
 
 def run() -> dict[str, Any]:
     vlm = build()
-    raw = {"ours": warm_batch(vlm), "few": caption_images(vlm, _FEW), "many": caption_images(vlm, 10 * _FEW)}
+    raw: dict[str, Any] = {"ours": warm_batch(vlm)}
+    raw["few"], raw["many"] = caption_images(vlm, _FEW), caption_images(vlm, 10 * _FEW)
     raw["plain_rate"], raw["banned_rate"] = full_batch_rate(vlm, ""), full_batch_rate(vlm, BANNED)
     with TemporaryDirectory() as folder:
         paths = write_images(Path(folder), _RIVAL_BATCH)

@@ -21,6 +21,7 @@ ENGINE = [
     "media",
     "limits",
     "request",
+    "cancellation",
     "__init__",
 ]
 SOURCES = sorted([*ROOT.glob("*.py"), *(file for layer in LAYERS for file in (ROOT / layer).rglob("*.py"))])

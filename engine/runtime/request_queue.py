@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from itertools import islice
+from threading import Event
 from time import perf_counter
 from typing import Any
 
 from ...errors import FoveaError
+from ..cancellation import cancelled_by
 from ..request import Request
 
 _AHEAD = 12
@@ -32,6 +34,7 @@ class RequestQueue:
         self._source = enumerate(requests)
         self._prepare, self._waiting = prepare, waiting
         self._queue: deque[Job] = deque()
+        self._cancelled = Event()
 
     def peek(self) -> tuple[Job, Any] | None:
         """The next job, with what was prepared of it or the FoveaError that says why nothing was."""
@@ -42,7 +45,7 @@ class RequestQueue:
         first = self._queue[0]
         first.started = first.started or perf_counter()
         for job in islice(self._queue, _AHEAD):
-            job.future = job.future or _READERS.submit(self._prepared, job.request)
+            job.future = job.future or _READERS.submit(self._prepared, job.request, self._cancelled)
         assert first.future is not None
         while not wait([first.future], timeout=0.1).done:
             self._waiting(first.index)
@@ -59,14 +62,17 @@ class RequestQueue:
         self.cancel()
 
     def cancel(self) -> None:
+        self._cancelled.set()
+        self._cancelled = Event()
         for job in self._queue:
             if job.future:
                 job.future.cancel()
             job.future = None
 
-    def _prepared(self, request: Request) -> Any:
+    def _prepared(self, request: Request, cancelled: Event) -> Any:
         try:
-            return self._prepare(request)
+            with cancelled_by(cancelled):
+                return self._prepare(request)
         except FoveaError as error:
             return error
         except Exception as error:  # one odd file must not end a folder's run
