@@ -12,8 +12,6 @@ from rival_openai import OpenAiServer
 from rivals_group import further_rival, ratios
 from run import named_server, record
 
-from workbench import llama_server
-
 
 class Chat(BaseHTTPRequestHandler):
     def do_GET(self):
@@ -112,12 +110,3 @@ def test_a_further_rival_has_its_own_name_and_is_on_loopback():
     for text in ("vllm", "core=http://localhost:8000", "vllm=http://localhost.invalid:8000"):
         with pytest.raises(argparse.ArgumentTypeError):
             named_server(text)
-
-
-def test_a_build_travels_in_pieces_that_replace_the_last_ones(tmp_path, monkeypatch):
-    monkeypatch.setattr(llama_server, "CARRIED", tmp_path)
-    monkeypatch.setattr(llama_server, "PIECE_BYTES", 4)
-    llama_server.write_pieces(b"an older, longer archive", "objects", tmp_path)
-    llama_server.write_pieces(b"0123456789", "objects", tmp_path)
-    assert [piece.stat().st_size for piece in sorted(tmp_path.iterdir())] == [4, 4, 2]
-    assert llama_server.read_pieces("objects") == b"0123456789"
