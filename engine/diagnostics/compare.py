@@ -10,7 +10,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from ...errors import FoveaError
-from ...kernels.profiles.gpu import describe
+from ...kernels.profiles.gpu import describe, is_out_of_memory
 from ...patches.attention.names import CHOICES
 from ...patches.attention.priority import cannot_run
 from ..request import Request
@@ -39,15 +39,17 @@ def compare_backends(vlm: Vlm, image: Image, watch: Watch | None = None) -> dict
                 candidate, request, watch and partial(lambda n, _, answer: watch(n, answer), number)
             )
             logits[choice] = candidate.prompt_logits(request).cpu()
-        except (FoveaError, torch.OutOfMemoryError) as error:
+        except (FoveaError, RuntimeError, MemoryError) as error:
+            if not (isinstance(error, FoveaError) or is_out_of_memory(error)):
+                raise
             results[choice] = {"not_run": str(error)}
             errors.append(str(error))
         finally:
             weights.resident.clear()  # its graphs and caches would count towards the next one's memory
     if not logits:
         raise FoveaError(errors[0])
-    # Eager attention holds every score in memory, which a large image may not allow.
-    reference = next(choice for choice in ("eager", "sdpa", *logits) if choice in logits)
+    # SDPA keeps its scores in fp32. Eager attention rounds them, which large Q and K biases make 13% wrong.
+    reference = "sdpa" if "sdpa" in logits else next(iter(logits))
     for choice, found in logits.items():
         results[choice]["error"] = float((found - logits[reference]).norm() / logits[reference].norm())
     return {

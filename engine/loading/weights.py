@@ -46,7 +46,8 @@ class Weights:
         self.cache_bytes_per_token = cache_bytes_per_token(model, self.dtype)
         # Whatever depends on the weights' addresses: graphs, caches and views.
         self.resident: dict[Hashable, Any] = {}
-        self.verdicts: dict[Hashable, str | None] = {}  # of the parity check, which a move does not change
+        self.verdicts: dict[tuple[str, ...], str | None] = {}  # of the parity check, which a move does not change
+        self.reserved_bytes, self.allows_graphs = 0, True  # ComfyUI's flags set these
         self._host_copy = HostCopy()
         self.turn = threading.RLock()  # a run patches the model, so threads take turns with it
         self._place: torch.device | None = None

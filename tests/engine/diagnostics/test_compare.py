@@ -26,17 +26,17 @@ def test_every_backend_is_measured_or_says_why_not(vlm):
     watched = []
     report = json.loads(json.dumps(compare_backends(vlm, IMAGE, lambda number, _: watched.append(number))))
     results = report["backends"]
-    assert tuple(results) == CHOICES and report["reference"] == "eager"
+    assert tuple(results) == CHOICES and report["reference"] == "sdpa"
     assert [CHOICES[number] for number in dict.fromkeys(watched)] == ["auto", "sdpa", "eager"]
     for name in ("sdpa", "eager"):
         assert results[name]["attention"]["vision"] == {name: 2}  # so no cached features stood in
         assert results[name]["vision_ms"] > 0 and results[name]["prefill_ms"] > 0
-    assert results["eager"]["error"] == 0 < results["sdpa"]["error"] < 1e-4
+    assert results["sdpa"]["error"] == 0 < results["eager"]["error"] < 1e-4
     assert "Triton" in results["sage"]["not_run"]
     assert bar_chart(report).mode == "RGB"
 
 
-def test_a_reference_that_does_not_fit_gives_way_to_sdpa(vlm, monkeypatch):
+def test_a_backend_that_does_not_fit_says_so(vlm, monkeypatch):
     run = Eager.run
 
     def too_big(self, call, operands):
