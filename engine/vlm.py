@@ -21,6 +21,7 @@ from .loading.weights import Weights
 from .media.images import with_own_images
 from .request import Reply, Request
 from .runtime import sizing
+from .runtime.arrivals import bursts
 from .runtime.context import Context, Inspect, Watch
 from .runtime.generation import Generation
 from .runtime.prefixes import CACHE_BYTES
@@ -59,7 +60,10 @@ class Vlm:
         if isinstance(requests, Request | Sequence):
             return self.run([requests] if isinstance(requests, Request) else requests).in_order()
         # Requests are read ahead, and meanwhile a generator may close its image or seek to the next frame.
-        return self.run(map(with_own_images, requests), count=length_hint(requests)).in_order()
+        owned = map(with_own_images, requests)
+        if count := length_hint(requests):
+            return self.run(owned, count=count).in_order()
+        return (reply for burst in bursts(owned) for reply in self.run(burst).in_order())
 
     def run(
         self,

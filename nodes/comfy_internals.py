@@ -8,6 +8,7 @@ from typing import Any
 import folder_paths
 import torch
 from comfy import model_management
+from comfy.cli_args import args
 from comfy.model_patcher import ModelPatcher as ModelPatcher
 from comfy.utils import ProgressBar as ProgressBar  # comfy_api's set_progress sends API clients no "progress" event
 from server import PromptServer as PromptServer
@@ -65,20 +66,29 @@ def default_device() -> torch.device:
     return model_management.get_torch_device()
 
 
+def reserved_bytes() -> int:
+    """What --reserve-vram, or its default, keeps for the desktop and other programs."""
+    return int(model_management.extra_reserved_memory())
+
+
+def allows_graphs() -> bool:
+    return not getattr(args, "disable_cuda_graphs", False)  # ComfyUI 0.30.0 has no such flag
+
+
 def capacity(device: torch.device) -> int | None:
     """The bytes that a model could have once ComfyUI has evicted everything else, less what --reserve-vram keeps."""
-    if device.type != "cuda":
+    if device.type not in ("cuda", "xpu"):
         return None
     from ..engine.loading.devices import capacity_of
 
     # Dynamic VRAM holds its models outside torch's allocator, where they look like another program's.
     paged = [model for model in model_management.loaded_models() if model is not None and model.is_dynamic()]
     room = capacity_of(device) + sum(model.loaded_size() for model in paged if model.load_device == device)
-    return int(room - model_management.extra_reserved_memory())
+    return int(room - reserved_bytes())
 
 
 def make_room(device: torch.device, size: int) -> None:
-    model_management.free_memory(size + model_management.extra_reserved_memory(), device)
+    model_management.free_memory(size + reserved_bytes(), device)
 
 
 def load_whole(patcher: ModelPatcher, room_beside: int = 0) -> None:

@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from .comfy_internals import ModelPatcher, load_whole
+from .comfy_internals import ModelPatcher, allows_graphs, load_whole, reserved_bytes
 
 if TYPE_CHECKING:
     from ..engine.loading.weights import Weights
@@ -52,6 +52,7 @@ def manage(vlm: Vlm, device: torch.device) -> None:
     `device` is in ComfyUI's spelling: to it, "mps" and "mps:0" are two devices.
     """
     weights = vlm.weights
+    weights.reserved_bytes, weights.allows_graphs = reserved_bytes(), allows_graphs()
     patcher = _patchers.get(id(weights))
     if patcher is None:
         patcher = WholeModelPatcher(FoveaModel(weights), device, torch.device("cpu"), size=weights.nbytes)

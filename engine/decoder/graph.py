@@ -8,6 +8,7 @@ from functools import cache
 import torch
 
 Replay = Callable[[], None]
+Work = Callable[[Callable[[], None]], None]  # it is given what splits its graph
 
 
 @cache
@@ -31,7 +32,7 @@ def _aside() -> Iterator[None]:
         torch.cuda.current_stream().wait_stream(stream)
 
 
-def captured_pieces(work: Callable[[Callable[[], None]], None], rehearsal: Callable[[], None]) -> list[Replay]:
+def captured_pieces(work: Work, rehearsal: Callable[[], None]) -> list[Replay]:
     """Record `work(split)` without running it. Each call of `split` ends one graph and begins the next.
 
     `rehearsal` does like work that changes nothing, so that libraries set themselves up on the capturing stream.
@@ -55,6 +56,27 @@ def captured_pieces(work: Callable[[Callable[[], None]], None], rehearsal: Calla
         finally:
             graphs[-1].capture_end()
     return [graph.replay for graph in graphs]
+
+
+def checked_pieces(work: Work, reset: Callable[[], object], result: torch.Tensor) -> list[Replay]:
+    """As `captured_pieces`, once a replay has left the same `result` as the plain work. `reset` restores its inputs."""
+    expected = torch.empty_like(result)
+
+    def rehearsal() -> None:
+        work(lambda: None)
+        expected.copy_(result)
+
+    reset()
+    pieces = captured_pieces(work, rehearsal)
+    result.zero_()
+    reset()
+    for piece in pieces:
+        piece()
+    found, wanted = (each.nan_to_num(0, 0, 0) for each in (result, expected))
+    error, size = (torch.linalg.vector_norm(each, dtype=torch.float32) for each in (found.sub_(wanted), wanted))
+    if not error <= 0.01 * size:
+        raise RuntimeError("its first replay differed from the plain step")
+    return pieces
 
 
 def captured(work: Callable[[], None]) -> Replay:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import zip_longest
 
 import numpy as np
@@ -18,6 +19,7 @@ from .step import AttendPrompt, Buffers, HeadShape, Segment, Step
 from .token_list import IDS, LAST, LIVE, POSITIONS, ROWS, WINDOWS, AnswerToken, Chunk, lay_out
 
 _TOKEN_BLOCK = 64
+_OUTRUNS_THE_HOST = 12e9  # tokens times width squared: such a layer takes an H100 twice as long as its launches
 
 
 def token_bucket(tokens: int) -> int:
@@ -34,15 +36,17 @@ class DecodeState:
         rows: int,
         capacity: int,
         tokens: int,
+        reach: int = 0,
     ) -> None:
-        """Each of `rows` sequences may have `capacity` tokens, and a step may have `tokens`."""
+        """Each of `rows` sequences may have `capacity` tokens, at positions up to `reach`. A step may have `tokens`."""
         self.decoder, self.kernels, self.attend, self.rows, self.capacity = decoder, kernels, attend, rows, capacity
         self.tokens, device, width = token_bucket(tokens), kernels.device, decoder.head.columns
         self.cache = KvCache(decoder, rows, capacity, device)
         self.buffers = Buffers(self.tokens, rows, decoder.dtype, device)
         self.logits = torch.zeros(rows, decoder.head.rows, dtype=decoder.dtype, device=device)
         self._inputs = self.logits.new_zeros(1 + decoder.deepstack_levels, self.tokens, width)
-        self._tables = {name: decoder.rope_table(name, capacity) for name in {each.rope for each in decoder.attentions}}
+        ropes = {each.rope for each in decoder.attentions}
+        self._tables = {name: decoder.rope_table(name, max(capacity, reach)) for name in ropes}
         self._windows = list(dict.fromkeys(each.window for each in decoder.attentions))
         self._table = torch.zeros(WINDOWS + 2 * len(self._windows), self.tokens, dtype=torch.int64, device=device)
         self._per_layer_inputs: Tensor | None = None
@@ -85,7 +89,7 @@ class DecodeState:
     def begin_step(
         self, drawn: Tensor | None, answers: Sequence[AnswerToken], chunks: Sequence[Chunk], attend_prompt: AttendPrompt
     ) -> Step:
-        rows = self.row_bucket(max((answer.row + 1 for answer in answers), default=0))
+        rows = max((answer.row + 1 for answer in answers), default=0)
         tokens = rows + sum(len(chunk.ids) for chunk in chunks)
         tokens = token_bucket(tokens) if chunks and self.captures_prompts else tokens
         segments = self._fill(drawn, tokens, rows, answers, chunks)
@@ -147,14 +151,18 @@ class DecodeState:
         if rows in self.graphs or not self.captures:
             return
         # No row is live, so this changes no cache. The embeddings are real, as zeros would pass any self-check.
-        self._fill(torch.arange(1, rows + 1, device=self.kernels.device), rows, rows, (), ())
-        self._answer(rows)
-        if pieces := self._capture(lambda _: self._answer(rows), lambda: self._answer(rows)):
+        reset = partial(self._fill, torch.arange(1, rows + 1, device=self.kernels.device), rows, rows, (), ())
+        if not self.graphs:  # buffers must be made on the stream that will free them
+            reset()
+            self._answer(rows)
+        if pieces := self._capture(lambda _: self._answer(rows), reset, self.logits[:rows]):
             self.graphs[rows] = pieces[0]
 
     def _prompt_graph(self, step: Step) -> Callable[[Step], None]:
         """A size is captured when it comes a second time, since a capture takes longer than it saves."""
         if not (self.captures and self.captures_prompts and not self.kernels.problems):
+            return self.decoder
+        if step.tokens * self.decoder.head.columns**2 >= _OUTRUNS_THE_HOST:
             return self.decoder
         if step.tokens not in self.prompt_graphs:
             self.prompt_graphs[step.tokens] = None
@@ -163,34 +171,40 @@ class DecodeState:
         return self.prompt_graphs[step.tokens] or self.decoder
 
     def _capture_prompt(self, step: Step) -> Callable[[Step], None] | None:
-        between: list[Callable[[Step], None]] = []
+        """It is tried without its mixers, and with every write going to a spare slot."""
+        mixers: list[Callable[[Step], None]] = []
+        hidden, slots = step.hidden.clone(), self._table[WINDOWS::2].clone()
+        for window, own in step.slots.items():
+            own.fill_(self.cache.held(window))
+
+        def reset() -> None:
+            step.hidden.copy_(hidden)
+            for key, buffer in self.buffers.made.items():
+                if isinstance(key, tuple) and key[0] == "mixed":
+                    buffer.fill_(0.125)
 
         def record(split: Callable[[], None]) -> None:
             def leave_out(work: Callable[[Step], None], _: Step) -> None:
-                between.append(work)
+                mixers.append(work)
                 split()
 
+            mixers.clear()
             self.decoder(replace(step, segments=(), beyond_graph=leave_out))
 
         def replay(step: Step) -> None:
-            for piece, work in zip_longest(pieces, between):
+            for piece, work in zip_longest(pieces, mixers):
                 piece()
                 if work:
                     work(step)
 
-        pieces = self._capture(record, lambda: self._rehearse(step))
+        pieces = self._capture(record, reset, step.normed)
+        reset()
+        self._table[WINDOWS::2] = slots
         return replay if pieces else None
 
-    def _rehearse(self, step: Step) -> None:
-        """The step without its mixers, and with every write going to a spare slot."""
-        hidden = step.hidden.clone()
-        spare = {window: torch.full_like(slots, self.cache.held(window)) for window, slots in step.slots.items()}
-        self.decoder(replace(step, segments=(), slots=spare, beyond_graph=lambda *_: None))
-        step.hidden.copy_(hidden)
-
-    def _capture(self, work: Callable[[Callable[[], None]], None], rehearsal: Callable[[], None]) -> list[graph.Replay]:
+    def _capture(self, work: graph.Work, reset: Callable[[], object], result: Tensor) -> list[graph.Replay]:
         try:
-            return graph.captured_pieces(work, rehearsal)
+            return graph.checked_pieces(work, reset, result)
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise

@@ -14,6 +14,7 @@ def resolve_device(name: str) -> torch.device:
     """`auto`, `cpu` or `gpu:N`."""
     name = str(name)  # a program may pass a torch.device or a number
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    gpus = gpus or [torch.device("xpu", index) for index in range(torch.xpu.device_count())]
     if not gpus and torch.backends.mps.is_available():
         gpus = [torch.device("mps", 0)]
     if name == "cpu" or (name == "auto" and not gpus):
@@ -29,8 +30,9 @@ def resolve_device(name: str) -> torch.device:
 
 def capacity_of(device: torch.device) -> int:
     """The bytes that a model could have there, once this process has let go of what it holds."""
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    if device.type in ("cuda", "xpu"):
+        gpu = torch.get_device_module(device)
+        return int(gpu.mem_get_info(device)[0] + gpu.memory_reserved(device))
     if device.type == "mps":
         return torch.mps.recommended_max_memory()
     return int(psutil.virtual_memory().total * _HOST_SHARE)

@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from ...errors import FoveaError
-from ...kernels.profiles.gpu import describe
+from ...kernels.profiles.gpu import describe, is_out_of_memory
 from .formats import ALONE, Companions, open_source
 from .precision import Plan, plan_for
 from .source import ModelSource
@@ -79,14 +79,14 @@ def _load_model(
             else:
                 with source.tensors() as tensors:
                     model, account = stream_model(chosen, tensors, device, watch, options)
-    except torch.OutOfMemoryError:
-        model = None  # raised below, once the traceback has let go of the half-loaded model
     except FoveaError:
         raise
-    except RuntimeError as error:
-        raise FoveaError(
-            f"The checkpoint in {folder} cannot be loaded ({error}). Check that it is whole, and that memory is free."
-        ) from error
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise FoveaError(
+                f"The checkpoint in {folder} cannot be loaded ({error}). Check that it is whole."
+            ) from error
+        model = None  # raised below, once the traceback has let go of the half-loaded model
     if model is None:
         raise FoveaError(
             f"{describe(device).name} ran out of memory while loading {chosen.nbytes / 2**30:.1f} GiB of weights. "
@@ -127,9 +127,9 @@ def _through_library(folder: Path, chosen: Plan, device: torch.device, options: 
             local_files_only=True,
             **options,
         )
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         raise FoveaError(
             f"transformers cannot load this {chosen.precision} checkpoint ({type(error).__name__}: {error}). "
             "Choose the original model, and set precision to int8 or int4."

@@ -21,7 +21,7 @@ _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _CACHED_TOKENS = 2048
 _ACTIVATION_BYTES = 640 << 20
 # What a refusal suggests, with the GiB that each needs in int4.
-SMALLER_MODELS = {"Qwen3-VL-8B": 6.75, "Qwen3-VL-4B": 4.25}
+SMALLER_MODELS = {"Qwen3-VL-8B": 6.35, "Qwen3-VL-4B": 4.25}
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class Plan:
     bits: Mapping[str, Bits] = field(default_factory=dict)  # the weights that are quantised as they load
     kept: frozenset[str] = frozenset()  # the weights that stay as their maker quantised them
     encoder_dtype: torch.dtype | None = None  # of a vision encoder that would overflow in `dtype`
+    has_coarse_head: bool = False  # in four bits: the last resort
 
     @property
     def needs(self) -> int:
@@ -107,7 +108,7 @@ class _Sizes:
         )
 
     def options(self, precision: str) -> list[Plan]:
-        """The plan with every weight on the device, then any that leaves embedding tables on the host."""
+        """The plan with every weight on the device, then those that save memory in other ways."""
         architecture = self.architecture
         dtype = _DTYPES.get(precision) or (torch.float32 if self.device.type == "cpu" else _DTYPES[self.half])
         stored, bits, kept = architecture.quantisation, bits_by_weight(self.model, precision), frozenset[str]()
@@ -126,12 +127,17 @@ class _Sizes:
         head = self.model.get_output_embeddings()
         smallest = precision == "int4" or (stored is not None and not stored.converts)
         if smallest and head is not None and head.weight is not self.embeddings:
-            # The last resort, which fits an 8B model beside a desktop on a GPU of 8 GB.
+            # This fits an 8B model beside a desktop on a GPU of 8 GB.
             tables |= {name for name, weight in self.model.named_parameters() if weight is self.embeddings}
         if not tables or self.device.type != "cuda" or architecture.library_format:
             return [whole]
         nbytes = whole.nbytes - sum(sizes[name] for name in tables)
-        return [whole, replace(whole, nbytes=nbytes, host_tables=frozenset(tables))]
+        options = [whole, replace(whole, nbytes=nbytes, host_tables=frozenset(tables))]
+        if precision == "int4" and head is not None and head.weight is not self.embeddings:
+            name = next(name for name, weight in self.model.named_parameters() if weight is head.weight)
+            nbytes += packed_bytes(head.weight.shape, 4) - sizes[name]
+            options.append(replace(options[1], nbytes=nbytes, bits=bits | {name: 4}, has_coarse_head=True))
+        return options
 
     def _as_stored(self) -> tuple[dict[str, Bits], frozenset[str]]:
         """What int8 would leave dense is unpacked. What an adapter changes has to be rounded again."""
@@ -186,6 +192,8 @@ def _notes(chosen: Plan, best: Plan | None, capacity: int) -> tuple[str, ...]:
         notes.append(f"The vision encoder runs in {safe}, since it overflows in fp16.")
     if chosen.host_tables:
         notes.append("An embedding table stays in host memory, since VRAM is short.")
+    if chosen.has_coarse_head:
+        notes.append("The output head has 4 bits and not 8, since VRAM is short. That costs some quality.")
     return tuple(notes)
 
 

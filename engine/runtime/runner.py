@@ -66,6 +66,8 @@ class Runner:
         journal.note(*context.patch.notes)
         if weights.kernels.missing and weights.device.type == "cuda":
             journal.note(f"The decoder ran on plain torch, which is slower: {weights.kernels.missing}.")
+        if not weights.allows_graphs:
+            journal.note("The decoder ran without CUDA graphs, which is slower, as --disable-cuda-graphs asks.")
 
         self._alone, self._prefixes = alone, self._resident.prefixes if alone else PrefixCache()
         self._features = _FEATURE_CACHES.setdefault(weights, FeatureCache())
@@ -87,8 +89,10 @@ class Runner:
         else:
             del spare  # before its successor is allocated
             each = row_bytes(self.decoder, capacity) + 8 * self.decoder.head.rows
-            rows = sizing.rows_for(weights.device, wanted, each, sizing.step_bytes(weights, tokens))
+            rows = sizing.rows_for(weights, wanted, each, sizing.step_bytes(weights, tokens))
             self.state = DecodeState(self.decoder, weights.kernels, self._attend, rows, capacity, tokens + rows)
+            if not weights.allows_graphs:
+                self.state.captures = self.state.captures_prompts = False
             self.state.warm_up()
             self._sampler = Sampler(weights.kernels, rows, self.decoder.head.rows)
         return self.state.rows
@@ -136,7 +140,7 @@ class Runner:
             self._drop_read_media(sequence)
             if stop in sequence.prefixes and (self._alone or sequence.prefixes[stop] in shared):
                 chain = self._chain(sequence)[: sequence.splits.index(stop)]
-                room = sizing.prefix_room(context.weights.device, self._prefixes.nbytes)
+                room = sizing.prefix_room(context.weights, self._prefixes.nbytes)
                 self._prefixes.keep(chain, self.state.cache, sequence.row, start, stop, room)
         for name, layers in self._calls if answers else ():
             context.journal.count("decode", name, layers)

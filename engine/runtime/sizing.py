@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 MOST_ROWS = 64
 MOST_CPU_ROWS = 8
 _BLOCK = 256
+_WITH_VRAM = "cuda", "xpu"
 _ENCODER_BYTES = 256 * 2**20  # the vision encoder's activations for one group of images
 
 
@@ -20,7 +21,7 @@ def capacity_for(tokens: int) -> int:
 
 
 def most_rows(device: torch.device, wanted: int) -> int:
-    return min(wanted, MOST_ROWS if device.type == "cuda" else MOST_CPU_ROWS)
+    return min(wanted, MOST_ROWS if device.type in _WITH_VRAM else MOST_CPU_ROWS)
 
 
 def step_bytes(weights: Weights, tokens: int) -> int:
@@ -28,23 +29,24 @@ def step_bytes(weights: Weights, tokens: int) -> int:
     return _ENCODER_BYTES + 40 * tokens * weights.dtype.itemsize * weights.model.config.get_text_config().hidden_size
 
 
-def free_bytes(device: torch.device) -> int:
-    """With a tenth kept back: on Windows a full GPU does not fail, it spills to host memory and crawls."""
-    idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return int(0.9 * (torch.cuda.mem_get_info(device)[0] + idle))
+def free_bytes(weights: Weights) -> int:
+    """Less ComfyUI's reserve, or a tenth: on Windows a full GPU does not fail, it spills to host memory and crawls."""
+    gpu, device = torch.get_device_module(weights.device), weights.device
+    free = gpu.mem_get_info(device)[0] + gpu.memory_reserved(device) - gpu.memory_allocated(device)
+    return int(free - max(weights.reserved_bytes, free // 10))
 
 
-def rows_for(device: torch.device, wanted: int, row_bytes: int, beside: int) -> int:
-    if device.type != "cuda" or wanted == 1:
+def rows_for(weights: Weights, wanted: int, row_bytes: int, beside: int) -> int:
+    if weights.device.type not in _WITH_VRAM or wanted == 1:
         return wanted
-    return max(1, min(wanted, (free_bytes(device) - beside) // row_bytes))
+    return max(1, min(wanted, (free_bytes(weights) - beside) // row_bytes))
 
 
-def prefix_room(device: torch.device, held: int) -> int:
+def prefix_room(weights: Weights, held: int) -> int:
     """The prefix cache takes only what a step leaves over."""
-    return 2**62 if device.type != "cuda" else held + max(0, free_bytes(device) - _ENCODER_BYTES)
+    return held + max(0, free_bytes(weights) - _ENCODER_BYTES) if weights.device.type in _WITH_VRAM else 2**62
 
 
 def release_memory(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
+    if device.type in _WITH_VRAM:
+        torch.get_device_module(device).empty_cache()

@@ -2,19 +2,22 @@
 
 import re
 import sys
+import sysconfig
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Literal
 
 import torch
 
+_OLDEST_TRITON = 3, 6
 _OUT_OF_MEMORY = re.compile(r"out ?of ?memory|_ALLOC(ATION)?_FAILED|can.t allocate memory|not enough memory", re.I)
 
 
 @dataclass(frozen=True)
 class Gpu:
-    vendor: Literal["nvidia", "amd", "apple", "cpu"]
-    arch: str  # "sm_90", "gfx1201"; empty for Apple and the CPU
+    vendor: Literal["nvidia", "amd", "intel", "apple", "cpu"]
+    arch: str  # "sm_90", "gfx1201"; empty for the others
     name: str = ""
     processors: int = 1
 
@@ -38,6 +41,8 @@ class Gpu:
 def describe(device: torch.device) -> Gpu:
     if device.type == "mps":
         return Gpu("apple", "", "Apple GPU")
+    if device.type == "xpu":
+        return Gpu("intel", "", torch.xpu.get_device_name(device))
     if device.type != "cuda":
         return Gpu("cpu", "", device.type.upper())
     properties = torch.cuda.get_device_properties(device)
@@ -52,7 +57,20 @@ def triton_problem(device: torch.device) -> str | None:
     """Why Triton kernels cannot run on this device, or None after one really has."""
     if device.type != "cuda":
         return f"Triton needs an NVIDIA or AMD GPU, and this runs on {describe(device).name}"
+    package = "triton-windows" if sys.platform == "win32" else "triton"
     try:
+        import triton
+
+        if tuple(map(int, re.findall(r"\d+", triton.__version__)[:2])) < _OLDEST_TRITON:
+            return (
+                f"Triton {triton.__version__} is too old for Fovea's kernels (update torch to 2.10 or newer, and then: "
+                f'"{sys.executable}" -m pip install --upgrade "{package}>=3.6")'
+            )
+        if sys.platform == "win32" and (lacking := _lacking_folders()):
+            return (
+                f"Triton needs Python's {' and '.join(lacking)}, which a portable ComfyUI lacks (copy the folders "
+                f"include and libs from an installed Python {sysconfig.get_python_version()} into {sys.base_prefix})"
+            )
         from ..triton.probe import launch_probe
 
         launch_probe(device)
@@ -60,10 +78,15 @@ def triton_problem(device: torch.device) -> str | None:
         if is_out_of_memory(error):
             raise
         if isinstance(error, ModuleNotFoundError) and (error.name or "").partition(".")[0] == "triton":
-            package = "triton-windows" if sys.platform == "win32" else "triton"
             return f'Triton is not installed (install it with: "{sys.executable}" -m pip install {package})'
         return f"Triton does not work here ({type(error).__name__}: {error})"
     return None
+
+
+def _lacking_folders() -> list[str]:
+    """Triton compiles a launcher against them. One from its cache can pass the probe while new ones fail."""
+    needed = {"include": "Python.h", "libs": "python3*.lib"}
+    return [folder for folder, file in needed.items() if not any(Path(sys.base_prefix, folder).glob(file))]
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -15,6 +15,14 @@ def scratch_for(rows: int, vocabulary: int, device: torch.device) -> Tensor:
     return torch.zeros(rows, -(-vocabulary // BLOCK), dtype=torch.int64, device=device)
 
 
+def _ranked(scores: Tensor, token: Tensor, count: int) -> Tensor:
+    """The best tokens in order. `topk` breaks ties as it likes, and on Apple's GPUs it is wrong for int64."""
+    least = scores.topk(count).values[:, -1:]
+    lower_first = (len(token) - token).float()
+    chosen = ((scores > least) * len(token) + lower_first).masked_fill(scores < least, 0).topk(count).indices
+    return chosen.gather(1, scores.gather(1, chosen).sort(dim=1, descending=True, stable=True).indices)
+
+
 def sample(
     logits: Tensor,  # (rows, vocabulary)
     settings: Tensor,  # (rows, COLUMNS), fp32
@@ -32,8 +40,7 @@ def sample(
     scores = scores.masked_fill((masked > 0) & ((allowed[:, token >> 5] >> (token & 31)) & 1 == 0), -torch.inf)
     scores = scores.masked_fill(raw.isnan(), torch.inf)
 
-    bits = scores.view(torch.int32).long()
-    ranked = (torch.where(bits < 0, bits ^ 0x7FFFFFFF, bits) * 2**32 - token).topk(candidates).indices
+    ranked = _ranked(scores, token, candidates)
     best = scores.gather(1, ranked)
     mass = ((best - best[:, :1]) / temperature).exp().masked_fill(token[:candidates] >= top_k, 0)
     running = mass.cumsum(1)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.backends import cuda
 from torch.nn.functional import scaled_dot_product_attention
 
 from ...kernels.profiles.gpu import Gpu
@@ -42,7 +43,7 @@ def _shares_kv_heads(gpu: Gpu, dtype: torch.dtype) -> bool:
     """Only the flash kernel does. Without it, as on Windows, `enable_gqa` would hold every score in memory."""
     if gpu.vendor == "cpu":
         return True
-    return gpu.sm >= 80 and dtype != torch.float32 and torch.backends.cuda.is_flash_attention_available()
+    return gpu.sm >= 80 and dtype != torch.float32 and cuda.is_flash_attention_available()
 
 
 def _one_query(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
@@ -52,15 +53,28 @@ def _one_query(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: floa
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, causal: bool, cudnn: bool) -> Tensor:
+    grouped = q.shape[1] != k.shape[1]
     # cuDNN spends about 60 ms on every new length, and its one-token results vary from run to run.
-    # torch has no switch for a single call, so its flag is lowered for just this one.
-    allowed = torch.backends.cuda.cudnn_sdp_enabled()
-    torch.backends.cuda.enable_cudnn_sdp(allowed and cudnn)
-    try:
-        grouped = q.shape[1] != k.shape[1]
-        return scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=grouped)
-    finally:
-        torch.backends.cuda.enable_cudnn_sdp(allowed)
+    # torch's switch for it is shared by all threads, so the kernel that would run in its place is called by name.
+    if q.is_cuda and not cudnn:
+        call = cuda.SDPAParams(q, k, v, mask, 0.0, causal, grouped)
+        if cuda.can_use_cudnn_attention(call):
+            if cuda.can_use_flash_attention(call):
+                return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, 0.0, causal, scale=scale)[0]
+            if cuda.can_use_efficient_attention(call):
+                efficient, bias = torch.ops.aten._scaled_dot_product_efficient_attention, _bias(mask, q, k)
+                return efficient(q, k, v, bias, False, 0.0, causal, scale=scale)[0]
+    return scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=grouped)
+
+
+def _bias(mask: Tensor | None, q: Tensor, k: Tensor) -> Tensor | None:
+    """A mask as the memory-efficient kernel reads it: additive, with aligned rows."""
+    if mask is None:
+        return None
+    keys = k.shape[2]
+    bias = q.new_zeros(*mask.shape[:-1], -(-keys // 16) * 16)[..., :keys]
+    bias = bias.masked_fill_(~mask, -torch.inf) if mask.dtype == torch.bool else bias.copy_(mask)
+    return bias.expand(*q.shape[:3], keys)
 
 
 def sdpa_step(q: Tensor, k_cache: Tensor, v_cache: Tensor, lengths: Tensor, scale: float, *rest: Any) -> None:

@@ -17,7 +17,8 @@ from .fused import normalised
 def gemma4_forward(module: Any, kernels: Kernels, attend: Attend) -> Callable[..., Any] | None:
     name = type(module).__name__
     if name == "Gemma4RMSNorm" and not kernels.missing:
-        return partial(normalised, kernels, Norm(getattr(module, "weight", None), module.eps, "round_last"))
+        eps = module.eps if hasattr(module, "eps") else module.variance_epsilon  # renamed after transformers 5.17
+        return partial(normalised, kernels, Norm(getattr(module, "weight", None), eps, "round_last"))
     return partial(_gemma4_attention, module, kernels, attend) if name == "Gemma4VisionAttention" else None
 
 

@@ -5,6 +5,7 @@ import torch
 
 from fovea_vlm.journal import Journal
 from fovea_vlm.kernels.dispatch import Kernels
+from fovea_vlm.patches.attention import sdpa
 from fovea_vlm.patches.attention.eager import Eager
 from fovea_vlm.patches.attention.selector import Selector
 from workbench.backend_trials import STEPS, attention_patch, forced_logits, load_unpatched, prompts, relative_error
@@ -101,3 +102,16 @@ def test_the_real_sageattention_serves_the_calls_that_it_gets_right(family, phas
     _, journal = run(model, prompts(family, processor, 2), "sage")
     assert set(journal.calls["prefill"]) == {"sage_int8"}
     assert any("would ignore this call's mask" in note for note in journal.notes)
+
+
+@pytest.mark.parametrize(("queries", "masked", "kv_heads"), [(75, False, 2), (75, True, 8), (4, True, 8)])
+def test_short_sdpa_calls_are_right_and_avoid_cudnn_without_its_switch(queries, masked, kv_heads):
+    q, k, v = (torch.randn(2, *shape, 64, device="cuda") for shape in ((8, queries), (kv_heads, 75), (kv_heads, 75)))
+    mask = torch.rand(2, 1, queries, 75, device="cuda") < 0.7 if masked else None
+    exact = torch.nn.functional.scaled_dot_product_attention(
+        q.double(), k.double(), v.double(), mask, is_causal=not masked, scale=0.1, enable_gqa=True
+    )
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        found = sdpa._sdpa(q.bfloat16(), k.bfloat16(), v.bfloat16(), mask, 0.1, not masked, cudnn=False)
+    assert (found - exact).norm() / exact.norm() < 0.01
+    assert not [event.name for event in profile.events() if "cudnn" in event.name or "math" in event.name]

@@ -6,10 +6,12 @@ import pytest
 import torch
 
 from fovea_vlm import Request, load
+from fovea_vlm.engine.loading.load import load_weights
 from fovea_vlm.engine.runtime import sizing
+from fovea_vlm.engine.vlm import Vlm
 from fovea_vlm.errors import FoveaError
 from workbench.ballast import all_but
-from workbench.checkpoints import tiny_checkpoint
+from workbench.checkpoints import full_size_checkpoint, tiny_checkpoint
 from workbench.parity import noise
 
 pytestmark = [pytest.mark.gpu, pytest.mark.whole_gpu]
@@ -56,3 +58,18 @@ def test_one_request_that_does_not_fit_names_the_cure_and_the_next_is_right(vlm,
     texts, report = answered(vlm, [IMAGES])
     assert texts == expected and report["graph"] and report["notes"] == []
     assert torch.cuda.memory_allocated() <= before + MIB
+
+
+def test_the_8b_model_runs_in_what_windows_leaves_of_8_gb():
+    folder, room, reserve = full_size_checkpoint("Qwen3-VL-8B"), int(6.35 * GIB), 600 * MIB
+    with all_but(room + reserve):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        weights = load_weights(folder, name="8B", device=torch.device("cuda", 0), capacity=room)
+        weights.reserved_bytes = reserve
+        run = Vlm(weights).run([Request("Describe it.", [noise(1024, 1024)])])
+        report = run.report(list(run.in_order()))
+        peak = torch.cuda.max_memory_allocated() - before
+    print(f"Peak: {peak / GIB:.2f} GiB. {report}")
+    assert (report["decoder"], report["graph"], report["replies"][0]["tokens"]) == ("fast", True, 512)
+    assert peak <= room

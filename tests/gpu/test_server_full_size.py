@@ -13,6 +13,7 @@ import pytest
 from workbench.ballast import all_but
 from workbench.checkpoints import full_size_checkpoint
 from workbench.hosting import Flow, freed, start_gpu_server
+from workbench.parity import noise
 
 pytestmark = [pytest.mark.gpu, pytest.mark.server]
 GIB = 2**30
@@ -94,3 +95,25 @@ def test_it_takes_turns_with_a_sampler_on_a_12_gb_gpu(tmp_path):
     assert end - start < LIBRARY_WORKSPACES
     for report in reports:
         assert_fast(report)
+
+
+@pytest.mark.whole_gpu
+def test_a_folder_on_an_8_gb_gpu_whose_batch_recovers_after_an_oversized_request(tmp_path):
+    full_size_checkpoint("Qwen3-VL-8B")
+    (folder := tmp_path / "input" / "photos").mkdir(parents=True)
+    for number in range(24):
+        noise(1024, 1024, number).save(folder / f"{number:02}.jpg")
+    (folder / "00.txt").write_text(oversized := "A cat. " * 7000)  # in the prompt, it needs gigabytes of KV cache
+    with all_but(8 * GIB), start_gpu_server(tmp_path) as server:
+        install_model(server)
+        flow = Flow(server)
+        vlm = flow.add("FoveaLoadModel", model="full")
+        settings = {"prompt": "Describe it. {old_caption}", "existing": "overwrite", "max_tokens": 16}
+        shown = flow.add("PreviewAny", source=flow.add("FoveaCaptionFolder", vlm=vlm, folder=str(folder), **settings))
+        flow.run()
+    print(report := json.loads(flow.shown(shown)[0]))
+    assert (report["precision"], report["decoder"], report["graph"], report["written"]) == ("int4", "fast", True, 23)
+    assert [(each["file"], "ran out of memory" in each["reason"]) for each in report["failed"]] == [("00.jpg", True)]
+    assert (folder / "00.txt").read_text() == oversized
+    assert not any("Memory ran out at batch" in note for note in report["notes"])
+    assert report["batch_size"] > 1  # the oversized one came first, and had the only row

@@ -20,8 +20,8 @@ def test_another_pack_calls_the_custom_ops(server):
     assert_custom_ops_work(server, "cuda")
 
 
-def test_200_mixed_runs_leave_memory_flat(server):
-    rounds = soak(server)
+def test_2000_mixed_runs_leave_memory_flat(server):
+    rounds = soak(server, rounds=10, backends=5)
     end = freed(server, forget=True)
     settled, last = rounds[1], rounds[-1]
     assert last["vram"] > end["vram"]  # so it did run on the GPU

@@ -5,6 +5,7 @@ import sys
 from types import SimpleNamespace
 
 from comfy import model_management
+from comfy.cli_args import args
 from comfy_api.latest import ComfyAPISync
 
 
@@ -37,6 +38,9 @@ class InternalsProbe:
             "cancelled": False,
         }
         internals.make_room(device, 2**60)
+        findings["reserved_bytes"], findings["graphs"] = internals.reserved_bytes(), [internals.allows_graphs()]
+        args.disable_cuda_graphs = True  # as a newer ComfyUI's flag leaves it
+        findings["graphs"].append(internals.allows_graphs())
 
         fovea("live").Live("1").show("live", 1, 3)
         ComfyAPISync().execution.set_progress(5, 7)

@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import gc
+import itertools
 import json
 import os
 import sys
@@ -108,6 +109,25 @@ def sampler(after, gib, seed):
     torch.ones(int(gib * GIB), dtype=torch.uint8, device=device)
     places = {tensor.device.type for tensor in after.weights.model.state_dict().values()}
     return after, json.dumps({"places": sorted(places), "vram": vram()})
+
+
+@node("FOVEA_VLM", vlm="FOVEA_VLM", kind="evict", step=1, seed=0)
+def fault(vlm, kind, step, seed):
+    """Evicts the model now. Or, at a step of its next run, cancels that or lets memory run out."""
+    steps = itertools.count(1)
+
+    def strike(*_):
+        if next(steps) == step:
+            hook.remove()
+            if kind == "memory":
+                raise torch.OutOfMemoryError("planted")
+            management.interrupt_current_processing()
+
+    if kind == "evict":
+        management.unload_all_models()
+    else:
+        hook = vlm.weights.model.get_input_embeddings().register_forward_hook(strike)
+    return (vlm,)
 
 
 @node("STRING")

@@ -33,7 +33,7 @@ def test_only_one_file_imports_comfyuis_internals():
 def test_the_internals_work_in_the_real_server(tmp_path):
     copy_pack(tmp_path / "custom_nodes" / PACK_FOLDER)
     shutil.copy(Path(__file__).with_name("internals_probe.py"), tmp_path / "custom_nodes")
-    with Server(tmp_path, "--cpu") as server:
+    with Server(tmp_path, "--cpu", "--reserve-vram", "2") as server:
         server.wait_until_ready()
         flow = Flow(server)
         shown = flow.add("PreviewAny", source=flow.add("InternalsProbe"))
@@ -48,6 +48,8 @@ def test_the_internals_work_in_the_real_server(tmp_path):
         "dynamic": False,
         "moves": ["to_device", "offload"],
         "cancelled": True,
+        "reserved_bytes": 2 * 2**30,
+        "graphs": [True, False],
     }
 
     def steps(kind):
@@ -56,4 +58,4 @@ def test_the_internals_work_in_the_real_server(tmp_path):
     # Why ProgressBar stays: comfy_api's set_progress, given 5 of 7, is missing from the "progress" events.
     assert [(step["value"], step["max"]) for step in steps("progress")] == [(1, 3)]
     assert any(state["nodes"].get("1", {}).get("max") == 7 for state in steps("progress_state"))
-    assert steps("fovea.text") == [{"node": "1", "text": "live"}]
+    assert steps("fovea.text") == [{"prompt_id": steps("progress")[0]["prompt_id"], "node": "1", "text": "live"}]

@@ -114,7 +114,6 @@ def test_seeds_and_schemas_reach_the_sampler(flow, vlm):
 
 def test_a_users_preset_is_listed_and_an_edit_to_it_runs_the_node_again(server, flow, vlm):
     preset = server.home / "user" / "fovea" / "presets" / "légende.txt"
-    preset.parent.mkdir(parents=True)
     preset.write_text("Name it.", encoding="utf-8")
     listed = server.ask("/object_info/FoveaGenerate")["FoveaGenerate"]["input"]["required"]["preset"][1]["options"]
     assert "légende" in listed

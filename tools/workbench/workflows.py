@@ -22,8 +22,14 @@ def widget_names(node_info: dict[str, Any]) -> Iterator[str | None]:
 def _optional_defaults(node_info: dict[str, Any]) -> dict[str, Any]:
     """The values of widgets that were added after a workflow was saved."""
     optional = node_info["input"].get("optional", {})
-    options = {name: optional[name][1] for name in widget_names(node_info) if name and name in optional}
-    return {name: each["default"] if "default" in each else each["options"][0] for name, each in options.items()}
+    specs = {name: optional[name] for name in widget_names(node_info) if name and name in optional}
+    return {name: _default(*spec) for name, spec in specs.items()}
+
+
+def _default(kind: str | list[str], options: dict[str, Any]) -> Any:
+    if "default" in options:
+        return options["default"]
+    return (kind if isinstance(kind, list) else options["options"])[0]
 
 
 def as_prompt(workflow: dict[str, Any], object_info: dict[str, Any]) -> Prompt:

@@ -11,6 +11,7 @@ from fovea_vlm.engine.chat.sampling import sampling_for
 from fovea_vlm.engine.decoder.sampler import Sampler, Sampling
 from fovea_vlm.journal import Journal
 from fovea_vlm.kernels.dispatch import Kernels
+from fovea_vlm.kernels.reference.sample import _ranked
 
 LOGITS = torch.randn(1, 200, generator=torch.Generator().manual_seed(0)) * 2
 
@@ -134,3 +135,12 @@ def test_a_presence_penalty_holds_under_every_choice_and_replaces_the_makers():
     for choice in ("model", "greedy", "custom"):
         assert chosen(Request(sampling=choice, presence_penalty=2), maker).presence_penalty == 2
         assert chosen(Request(sampling=choice), maker).presence_penalty == (0.5 if choice == "model" else 0)
+
+
+def test_the_reference_ranks_as_a_stable_sort_and_never_takes_the_top_of_int64(monkeypatch):
+    topk = torch.Tensor.topk  # on Apple's GPUs it gives token 0 for int64
+    monkeypatch.setattr(torch.Tensor, "topk", lambda x, k: topk(x if x.is_floating_point() else 0 * x, k))
+    scores = torch.randn(5, 3000, generator=torch.Generator().manual_seed(0)).mul(4).round()
+    scores[0, 10:] = -torch.inf
+    expected = scores.sort(dim=1, descending=True, stable=True).indices[:, :128]
+    assert torch.equal(_ranked(scores, torch.arange(3000), 128), expected)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fovea_vlm.engine.loading import precision
-from fovea_vlm.engine.loading.devices import resolve_device
+from fovea_vlm.engine.loading.devices import capacity_of, resolve_device
 from fovea_vlm.engine.loading.precision import plan
 from fovea_vlm.errors import FoveaError
 from fovea_vlm.kernels.profiles.gpu import Gpu
@@ -68,11 +68,26 @@ def test_per_layer_embeddings_leave_the_gpu_before_precision_drops(planned):
     assert roomy.nbytes - short.nbytes == 262144 * 42 * 256 * 2
 
 
-def test_untied_embeddings_leave_the_gpu_as_the_last_resort(planned):
+def test_untied_embeddings_leave_the_gpu_only_in_int4(planned):
     assert not planned("Qwen3-VL-8B", 7.3).host_tables
     assert planned("Qwen3-VL-8B", 6.75).host_tables == {"model.language_model.embed_tokens.weight"}
     with pytest.raises(FoveaError, match="smaller model"):
         planned("Qwen3-VL-4B", 4)  # its table is also its head
+
+
+def test_the_8b_model_fits_an_8_gb_gpu_under_windows_with_a_smaller_head(planned):
+    chosen = planned("Qwen3-VL-8B", 6.35)
+    assert chosen.bits["lm_head.weight"] == 4 and any("output head has 4 bits" in note for note in chosen.notes)
+    assert planned("Qwen3-VL-8B", 6.75).bits["lm_head.weight"] == 8
+
+
+def test_an_intel_gpu_is_found_and_sized_by_its_own_memory(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(torch.xpu, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.xpu, "mem_get_info", lambda _: (11 * 2**30, 12 * 2**30))
+    monkeypatch.setattr(torch.xpu, "memory_reserved", lambda _: 2**20)
+    assert resolve_device("auto") == resolve_device("gpu:0") == torch.device("xpu", 0)
+    assert capacity_of(resolve_device("auto")) == 11 * 2**30 + 2**20
 
 
 def test_a_table_on_the_host_serves_its_module_and_does_not_move():

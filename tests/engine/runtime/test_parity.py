@@ -1,8 +1,11 @@
 """The parity check passes right decoders and catches wrong ones, in bf16."""
 
 import gc
+import json
+import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -69,6 +72,41 @@ def test_a_wrong_formula_sends_trained_weights_to_the_stock_decoder(monkeypatch,
     assert any("differs from transformers'" in note for note in report["notes"])
 
 
+@pytest.mark.parametrize("window", [None, 1023, 4096])
+def test_a_wrong_sliding_window_is_caught_though_no_text_reaches_it(monkeypatch, tmp_path, window):
+    folder = shutil.copytree(tiny_checkpoint("gemma3_text"), tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"sliding_window": 1024}))
+    assert report_of(folder)["decoder"] == "fast"
+    read = Reader.attention
+
+    def misread(*given, **traits):
+        return replace(found, window=window) if (found := read(*given, **traits)).window else found
+
+    monkeypatch.setattr(Reader, "attention", misread)
+    report = report_of(folder)
+    assert report["decoder"] == "stock" and any("transformers' of 1024" in note for note in report["notes"])
+
+
+def slow_dims_unscaled(table):
+    """As if Llama 3.1's or YaRN's scaling were left out: only the slowly turning dims differ."""
+    angles, dims = torch.atan2(table.sin[1], table.cos[1]).float(), table.cos.shape[1]
+    turned = torch.arange(len(table.cos))[:, None] * torch.where(angles < 2 * torch.pi / 8192, 8 * angles, angles)
+    slow = (angles < 2 * torch.pi / 8192).expand(len(turned), dims)
+    return table._replace(
+        cos=turned.cos().where(slow, table.cos).to(table.cos), sin=turned.sin().where(slow, table.sin).to(table.sin)
+    )
+
+
+@pytest.mark.parametrize("plant", [slow_dims_unscaled, lambda table: table._replace(axes=0 * table.axes)])
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
+def test_rope_that_is_wrong_only_far_apart_or_inside_images_is_caught(monkeypatch, family, plant):
+    table = Reader.rope_table
+    monkeypatch.setattr(Reader, "rope_table", lambda *given: plant(table(*given)))
+    report = report_of(tiny_checkpoint(family))
+    assert report["decoder"] == "stock" and any("differs from transformers'" in note for note in report["notes"])
+
+
 def test_biases_as_large_as_qwen2s_trained_ones_pass(tmp_path):
     def enlarge(state):
         for name in (name for name in state if name.endswith(("q_proj.bias", "k_proj.bias"))):
@@ -115,7 +153,7 @@ def test_the_tolerance_is_a_few_times_transformers_own_bf16_error(name):
     ids = torch.tensor(
         [tokenizer.encode("The tide went out slowly and left the boats lying on the mud of the harbour")]
     )
-    rough, _ = parity.reference_streams(vlm.weights.model, ids)
+    rough, _ = parity.reference_streams(vlm.weights.model, ids, np.tile(np.arange(ids.shape[1]), (3, 1)))
     exact_model, exact = load(name, precision="fp32", device="cpu").weights.model, []
     hooks = []
     for index, layer in enumerate(exact_model.get_decoder().layers):

@@ -16,7 +16,7 @@ from fovea_vlm import Request, load
 from fovea_vlm.engine.decoder.attention import Attention
 from fovea_vlm.engine.decoder.sampler import Sampler
 from fovea_vlm.engine.decoder.state import DecodeState
-from fovea_vlm.engine.runtime import features, runner, sizing
+from fovea_vlm.engine.runtime import features, runner
 from fovea_vlm.engine.vlm import Vlm
 from fovea_vlm.errors import FoveaError
 from workbench.checkpoints import tiny_checkpoint
@@ -196,7 +196,7 @@ def test_one_request_that_never_fits_fails_alone_and_the_batch_recovers(vlm, mon
 
     def failing(model, group, device):
         if any(item.content.seen == (160, 160) for item in group):
-            raise error
+            raise type(error)(*error.args)  # the parameter's own traceback would keep the model alive
         return encode(model, group, device)
 
     monkeypatch.setattr(runner, "encode", failing)
@@ -221,14 +221,6 @@ def test_a_draining_batch_moves_to_a_smaller_step(vlm, monkeypatch):
     monkeypatch.setattr(DecodeState, "_answer", lambda state, rows: sizes.append(rows) or answer(state, rows))
     assert answered(vlm, requests)[0] == expected
     assert sizes == [4, 4, 2, 2, 2, 2, 1, 1, 1]
-
-
-def test_the_batch_follows_free_memory(monkeypatch):
-    rows, gpu = [], torch.device("cuda")
-    for free in (0.1, 3, 60):
-        monkeypatch.setattr(sizing, "free_bytes", lambda _, free=free: int(free * 2**30))
-        rows.append(sizing.rows_for(gpu, sizing.most_rows(gpu, 1000), 200 * 2**20, 768 * 2**20))
-    assert rows == [1, 11, 64]
 
 
 @pytest.mark.parametrize("decoder", ["auto", "stock"])

@@ -119,3 +119,24 @@ def test_a_triton_that_cannot_launch_is_reported_with_its_error(monkeypatch, err
 
     monkeypatch.setitem(sys.modules, "fovea_vlm.kernels.triton.probe", SimpleNamespace(launch_probe=launch_probe))
     assert str(error) in platform.triton_problem.__wrapped__(CUDA)
+
+
+def test_an_old_triton_is_named_with_the_cure(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(__version__="3.3.1"))
+    problem = platform.triton_problem.__wrapped__(CUDA)
+    assert "3.3.1 is too old" in problem and ">=3.6" in problem
+
+
+def test_a_portable_python_is_told_which_folders_triton_needs(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(__version__="3.10.0"))
+    monkeypatch.setitem(sys.modules, "fovea_vlm.kernels.triton.probe", SimpleNamespace(launch_probe=lambda _: None))
+    with monkeypatch.context() as windows:
+        windows.setattr(sys, "platform", "win32")
+        windows.setattr(sys, "base_prefix", str(tmp_path))
+        found = []
+        for file in ("include/Python.h", "libs/python312.lib"):
+            found.append(platform.triton_problem.__wrapped__(CUDA))
+            (tmp_path / file).parent.mkdir()
+            (tmp_path / file).touch()
+        assert platform.triton_problem.__wrapped__(CUDA) is None
+    assert "Python's include and libs," in found[0] and "Python's libs," in found[1] and str(tmp_path) in found[1]

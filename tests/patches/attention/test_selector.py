@@ -226,20 +226,20 @@ def test_an_unknown_choice_is_refused(model):
         attention_patch(model, Kernels(CPU), "auto", "flash", strict=False)
 
 
-def test_cudnn_serves_only_long_plain_calls_and_global_state_is_left_as_found(model, monkeypatch):
-    allowed = {}
+def test_cudnn_serves_only_long_plain_calls_and_no_global_state_is_touched(model, monkeypatch):
+    allowed, run = {}, sdpa._sdpa
 
-    def recording(q, k, *arguments, **keywords):
-        allowed[k.shape[2]] = torch.backends.cuda.cudnn_sdp_enabled()
-        return scaled_dot_product_attention(q, k, *arguments, **keywords)
+    def recording(q, k, *arguments, cudnn, **keywords):
+        allowed[k.shape[2]] = cudnn
+        return run(q, k, *arguments, cudnn=cudnn, **keywords)
 
-    monkeypatch.setattr(sdpa, "scaled_dot_product_attention", recording)
+    monkeypatch.setattr(sdpa, "_sdpa", recording)
+    monkeypatch.setattr(torch.backends.cuda, "enable_cudnn_sdp", pytest.fail)  # other threads would see it
     monkeypatch.setattr(patch_module, "LONG_TEXT", 20)
     generator = torch.get_rng_state()
     with layer(model, "sdpa") as (attend, _):
         for queries, keys in ((1, 30), (10, 10), (20, 20)):
             attend(*qkv(queries, keys))
-            assert torch.backends.cuda.cudnn_sdp_enabled()
     assert (allowed[30], allowed[10], allowed[20]) == (False, False, True)
     assert torch.equal(torch.get_rng_state(), generator)
 

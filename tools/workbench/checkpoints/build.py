@@ -11,6 +11,7 @@ from .processors import generation_config_for, media_token_ids, processor_for
 from .random_weights import random_model
 from .shrink import decoder_of, shallower, smaller, with_cheap_images
 from .templates import chat_template
+from .trained_traits import add_trained_traits
 from .vocabulary import stand_in_tokenizer
 
 SMALL_VOCABULARY = 1024
@@ -22,7 +23,9 @@ def tiny(family: str) -> tuple[Any, Any]:
     config = with_cheap_images(smaller(RELEASES[release], encoder_heads=4))
     tokenizer = stand_in_tokenizer(config["model_type"], SMALL_VOCABULARY)
     processor = processor_for(config, tokenizer, chat_template(release))
-    return assemble(config, tokenizer, -(-len(tokenizer) // 128) * 128), processor
+    model = assemble(config, tokenizer, -(-len(tokenizer) // 128) * 128)
+    add_trained_traits(model, tokenizer.encode(",", add_special_tokens=False)[-1])
+    return model, processor
 
 
 def released(release: str, device: torch.device, dtype: torch.dtype, layers: int | None) -> tuple[Any, Any]:

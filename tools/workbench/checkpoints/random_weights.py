@@ -14,6 +14,10 @@ _NORMS_THAT_ADD_ONE = ("Gemma2RMSNorm", "Gemma3RMSNorm", "Qwen3_5RMSNorm", "Qwen
 _BRANCH_ENDS = ("o_proj", "out_proj", "down_proj", "proj", "fc2", "linear_fc2")
 
 
+def adds_one(norm: nn.Module) -> bool:
+    return type(norm).__name__ in _NORMS_THAT_ADD_ONE
+
+
 @torch.no_grad()
 def random_model(config: Any, device: torch.device, dtype: torch.dtype, words: Iterable[int]) -> Any:
     """Only `words` are ever likely, so a greedy or top-k answer holds no control token and runs to its limit."""
@@ -93,5 +97,5 @@ class _Filler:
 
     def _gain(self, tensor: Tensor, module: nn.Module, mean: float | Tensor) -> None:
         tensor.uniform_(0.7, 1.3, generator=self.generator).mul_(mean)
-        if type(module).__name__ in _NORMS_THAT_ADD_ONE:
+        if adds_one(module):
             tensor.sub_(1)
