@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...kernels.dispatch import Kernels
+from ...kernels.reference.activation import gated
 from ...kernels.reference.norm import Norm, rms_norm
 from ...kernels.samples import makers
 from ...kernels.self_check import self_check
@@ -24,10 +25,31 @@ def normalised(kernels: Kernels, norm: Norm, x: Tensor) -> Tensor:
 
 def gelu_mlp(first: Any, activation: Any, second: Any, device: torch.device) -> Callable[[Tensor], Tensor] | None:
     """A forward in which the first product applies the GELU itself, where that is the same."""
-    plain = type(first) is nn.Linear and type(first.weight) is nn.Parameter and first.bias is not None
-    if not (plain and type(activation).__name__.endswith("GELUTanh") and device.type == "cuda"):
+    if not (_is_plain(first) and type(activation).__name__.endswith("GELUTanh") and device.type == "cuda"):
         return None
     return partial(_gelu_mlp, first, second) if _fuses_gelu(device, first.weight.dtype) else None
+
+
+def aligned_mlp(module: Any, kernels: Kernels) -> Callable[[Tensor], Tensor] | None:
+    """A forward for a gated MLP whose width, such as Qwen2.5-VL's 3,420, would keep cuBLAS off its fast kernels."""
+    layers = module.gate_proj, module.up_proj, module.down_proj
+    if not all(map(_is_plain, layers)) or kernels.device.type != "cuda" or not layers[0].out_features % 8:
+        return None
+    return partial(_aligned_mlp, *layers, kernels) if type(module.act_fn).__name__.startswith("SiLU") else None
+
+
+def _aligned_mlp(gate: nn.Linear, up: nn.Linear, down: nn.Linear, kernels: Kernels, x: Tensor) -> Tensor:
+    """The weights are padded anew each time, which takes little time and keeps them in VRAM once."""
+    pad, extra = functional.pad, -gate.out_features % 64
+    opened, passed = (
+        functional.linear(x, pad(layer.weight, (0, 0, 0, extra)), pad(layer.bias, (0, extra))) for layer in (gate, up)
+    )
+    kernels(gated, opened, passed, "silu", passed)
+    return functional.linear(passed, pad(down.weight, (0, extra)), down.bias)
+
+
+def _is_plain(layer: Any) -> bool:
+    return type(layer) is nn.Linear and type(layer.weight) is nn.Parameter and layer.bias is not None
 
 
 def siglip_forward(module: Any, kernels: Kernels, attend: Attend) -> Callable[..., Any] | None:

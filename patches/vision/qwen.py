@@ -14,7 +14,7 @@ from ...kernels.reference.rope import qk_rope
 from ...kernels.transfer import upload
 from ..override import Attend
 from ..transformers_internals import vision_utils
-from .fused import gelu_mlp, normalised
+from .fused import aligned_mlp, gelu_mlp, normalised
 
 _Interpolation = tuple[int, str, bool]  # the side of the learned position table, and how it is resampled
 
@@ -28,6 +28,8 @@ def qwen_forward(module: Any, kernels: Kernels, attend: Attend) -> Callable[...,
         return partial(_qwen_block, module, kernels, _norm_of(module.norm1), _norm_of(module.norm2))
     if type(module).__name__.endswith("VisionMLP") and hasattr(module, "linear_fc1"):
         return gelu_mlp(module.linear_fc1, module.act_fn, module.linear_fc2, kernels.device)
+    if hasattr(module, "gate_proj"):
+        return aligned_mlp(module, kernels)
     return partial(_with_positions, module) if hasattr(module, "patch_embed") else None
 
 
