@@ -1,19 +1,20 @@
 """Reads an image as a viewer shows it: upright, in sRGB, on white."""
 
-import math
 import threading
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from io import BytesIO
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageFile, JpegImagePlugin
+from PIL import ExifTags, Image, ImageCms
 
 from ...errors import FoveaError
 from ..request import Request
+from . import jpeg, png
+from .half_copies import check_ending, refuse_early_end
+from .webp import is_webp, plain_webp
 
 MAX_PIXELS = 256_000_000  # above a phone's 200 megapixels; in formats other than JPEG, Pillow stops at 178 million
 
@@ -26,7 +27,6 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_JPEG_START, _JPEG_SCAN, _JPEG_END = b"\xff\xd8\xff", b"\xff\xda", b"\xff\xd9"
 _HEIC_BRANDS = (b"ftypheic", b"ftypheix", b"ftyphevc", b"ftypmif1", b"ftypmsf1")
 _loading = threading.Lock()  # an opened image may be shared by requests that are prepared on several threads
 
@@ -44,8 +44,7 @@ def as_rgb(image: Image.Image | Path | str, enough_pixels: int = 0) -> Image.Ima
             with _loading:
                 _loaded(image)
             return _as_shown(image)
-        with open(image, "rb") as file:
-            return _as_shown(_decode(file, enough_pixels))
+        return _as_shown(_decode(Path(image).read_bytes(), enough_pixels))
     except FileNotFoundError:
         raise FoveaError(f"There is no file {image}. Check the path.") from None
     except Image.DecompressionBombError as error:
@@ -63,12 +62,20 @@ def with_own_images(request: Request) -> Request:
     return request
 
 
-def _decode(file: BinaryIO, enough_pixels: int) -> Image.Image:
-    head = file.read(12)
-    file.seek(0)
-    if head.startswith(_JPEG_START):
-        return _decode_jpeg(file.read(), enough_pixels)
-    heic = head[4:] in _HEIC_BRANDS
+def _decode(data: bytes, enough_pixels: int) -> Image.Image:
+    if data.startswith(jpeg.SIGNATURE):
+        return jpeg.decode_jpeg(data, enough_pixels, _check_size)
+    if data.startswith(png.SIGNATURE):
+        return _decoded(png.plain_png(data))
+    if is_webp(data):
+        return _decoded(plain_webp(data))
+    image = _decoded(data)
+    check_ending(image, data, _decoded)
+    return image
+
+
+def _decoded(data: bytes) -> Image.Image:
+    heic = data[4:12] in _HEIC_BRANDS
     if heic:
         with suppress(ImportError):
             import pillow_heif
@@ -77,29 +84,13 @@ def _decode(file: BinaryIO, enough_pixels: int) -> Image.Image:
     Image.init()
     formats = [name for name in Image.ID if name != "EPS"]  # which Pillow hands to Ghostscript
     try:
-        image = Image.open(file, formats=formats)
+        image = Image.open(BytesIO(data), formats=formats)
     except Image.UnidentifiedImageError:
         if heic:
             raise ValueError("it is HEIC, which Pillow reads only after `pip install pillow-heif`") from None
         raise ValueError("it is damaged, or in a format that Pillow does not know") from None
-    if ImageFile.LOAD_TRUNCATED_IMAGES:  # set by some node packs: the missing part would silently be black
-        image.verify()
-        image = Image.open(file, formats=formats)
+    refuse_early_end(image)
     return _loaded(image)
-
-
-def _decode_jpeg(data: bytes, enough_pixels: int) -> Image.Image:
-    # Many whole images lack only their end marker. Given one, the decoder paints whatever is missing mid-grey.
-    unfinished = data.find(_JPEG_END, data.rfind(_JPEG_SCAN)) < 0
-    image = JpegImagePlugin.JpegImageFile(BytesIO(data + _JPEG_END if unfinished else data))
-    _check_size(image)
-    if enough_pixels:
-        scale = math.sqrt(2 * enough_pixels / (image.width * image.height))  # twice, to leave the resize some detail
-        image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
-    image.load()
-    if unfinished and np.isin(image.getpixel((-1, -1)) or 0, (127, 128)).all():
-        raise ValueError("the file is truncated, and part of the image is missing")
-    return image
 
 
 def _loaded(image: Image.Image) -> Image.Image:

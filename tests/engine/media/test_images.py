@@ -5,7 +5,7 @@ from io import BytesIO
 
 import numpy as np
 import pytest
-from PIL import Image, ImageCms, ImageFile, ImageOps
+from PIL import Image, ImageCms, ImageOps, PngImagePlugin
 from skimage import data
 
 from fovea_vlm.engine.media.images import as_rgb
@@ -101,26 +101,6 @@ def test_an_animation_gives_its_first_frame(tmp_path, suffix):
     assert distance(as_rgb(saved(red, tmp_path / f"a.{suffix}", save_all=True, append_images=[blue])), red) < 3
 
 
-@pytest.mark.parametrize("lenient", [False, True])
-@pytest.mark.parametrize("suffix", ["jpg", "png", "webp"])
-def test_half_a_file_is_refused_even_where_another_pack_made_pillow_lenient(
-    cat, tmp_path, monkeypatch, suffix, lenient
-):
-    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", lenient)
-    path = saved(cat, tmp_path / f"half.{suffix}")
-    assert distance(as_rgb(path), cat) < 5
-    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-    with pytest.raises(FoveaError, match=f"half.{suffix} cannot be read"):
-        as_rgb(path)
-
-
-@pytest.mark.parametrize("ending", [b"", b"\xff\xd9 a motion photo's video \xff\xda"])
-def test_a_whole_jpeg_with_an_odd_ending_is_read(cat, tmp_path, ending):
-    path = saved(cat, tmp_path / "a.jpg")
-    path.write_bytes(path.read_bytes()[:-2] + ending)
-    assert distance(as_rgb(path), cat) < 5
-
-
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -167,3 +147,38 @@ def test_a_200_megapixel_photo_is_decoded_small(tmp_path):
 
 def test_a_jpeg_near_the_budget_is_decoded_whole(cat, tmp_path):
     assert as_rgb(saved(cat, tmp_path / "a.jpg"), enough_pixels=cat.width * cat.height // 4).size == cat.size
+
+
+def png_chunk(kind, body):
+    return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+
+
+PACKED = zlib.compress(b"x" * 3_000_000)
+LARGE_CHUNKS = {
+    "zTXt": png_chunk(b"zTXt", b"workflow\0\0" + PACKED),
+    "iTXt": png_chunk(b"iTXt", b"prompt\0\1\0\0\0" + PACKED),
+    "tEXt": png_chunk(b"tEXt", b"workflow\0" + b"x" * 5000),
+    "xmp": png_chunk(b"iTXt", b"XML:com.adobe.xmp\0\1\0\0\0" + PACKED),
+    "iCCP": png_chunk(b"iCCP", b"printer\0\0" + PACKED),
+    "many": png_chunk(b"tEXt", b"exif\0" + b"x" * 900) * 9,
+}
+
+
+@pytest.mark.parametrize("place", [33, -12], ids=["before the pixels", "after them"])
+@pytest.mark.parametrize("chunk", LARGE_CHUNKS)
+def test_large_text_in_a_png_is_passed_over(cat, tmp_path, monkeypatch, chunk, place):
+    monkeypatch.setattr(PngImagePlugin, "MAX_TEXT_MEMORY", 4000)  # in place of 64 MiB
+    limit, small = PngImagePlugin.MAX_TEXT_CHUNK, cat.resize((60, 40))
+    content = saved(small, tmp_path / "a.png").read_bytes()
+    (tmp_path / "a.png").write_bytes(content[:place] + LARGE_CHUNKS[chunk] + content[place:])
+    with pytest.raises(ValueError, match="MAX_TEXT"), Image.open(tmp_path / "a.png") as opened:
+        opened.load()
+    assert distance(as_rgb(tmp_path / "a.png"), small) == 0
+    assert (limit, 4000) == (PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
+
+
+def test_an_orientation_in_a_pngs_text_outlasts_a_large_workflow(cat, tmp_path):
+    texts = PngImagePlugin.PngInfo()
+    texts.add_text("workflow", "x" * 3_000_000, zip=True)
+    texts.add_itxt("XML:com.adobe.xmp", '<rdf:Description tiff:Orientation="6"/>')
+    assert distance(as_rgb(saved(cat, tmp_path / "a.png", pnginfo=texts)), cat.rotate(-90, expand=True)) == 0
