@@ -14,6 +14,7 @@ from transformers.video_utils import VideoMetadata
 
 from ...errors import FoveaError
 from ...kernels.transfer import upload
+from ..cancellation import check_cancelled
 from ..limits import MAX_VIDEO_MEGAPIXELS
 from ..media.audio import as_heard
 from ..media.budget import MEGAPIXEL, Budget, Frames, Size
@@ -76,6 +77,7 @@ class Media:
     def images_of(self, request: Request) -> list[Part]:
         budget = self._budget
         for source in request.images:
+            check_cancelled()
             image = budget.fitted(as_rgb(source, max(budget.pixels, MEGAPIXEL)), budget.pixels)
             self.images.append(Pixels(image, budget))
             self.seen_sizes.append(self.images[-1].seen)
@@ -93,13 +95,23 @@ class Media:
             )
         # A model with one image size may see more of a frame than the budget asks.
         square = budget.seen((4096, 4096), budget.frame_pixels)
-        clip = sample(request.video, request.max_frames, max(budget.frame_pixels, square[0] * square[1]))
-        seen = budget.seen(clip.frames[0].size, budget.frame_pixels)
-        self._count(len(clip.frames), budget.clip_tokens(seen, len(clip.frames)))
+        pixels = max(budget.frame_pixels, square[0] * square[1])
+
+        def tokens(size: Size, frames: int) -> int:
+            return budget.clip_tokens(budget.seen(size, budget.frame_pixels), frames)
+
+        def admit(size: Size, frames: int) -> None:
+            self._check_room(self._tokens + tokens(size, frames))
+
+        clip = sample(request.video, request.max_frames, pixels, admit)
+        self._count(len(clip.frames), tokens(clip.frames[0].size, len(clip.frames)))
         self.notes += clip.notes
         if len(clip.frames) > budget.most_frames:
             self.notes.append(f"This model is made for videos of up to {budget.most_frames} frames. Lower max_frames.")
-        frames = [budget.fitted_frame(frame) for frame in clip.frames]
+        frames = []
+        for frame in clip.frames:
+            check_cancelled()
+            frames.append(budget.fitted_frame(frame))
         if budget.takes_video:
             self._clips.append((_planes(frames), clip.times))
             line = budget.time_line(clip.times)

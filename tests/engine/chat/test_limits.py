@@ -8,8 +8,10 @@ import pytest
 from PIL import Image
 
 from fovea_vlm.engine import limits
-from fovea_vlm.engine.request import Audio, Request, Turn
+from fovea_vlm.engine.media import video
+from fovea_vlm.engine.request import Audio, Clip, Request, Turn
 from fovea_vlm.errors import FoveaError
+from workbench.films import film, numbered
 
 MISSING = "no such image.png"
 BAD = {
@@ -90,3 +92,12 @@ def test_an_answer_ends_with_the_context(cramped):
         answer.push(65)
     assert (answer.finish_reason, prompt.tokens + len(answer.tokens)) == ("length", 100)
     assert f"lowered to {len(answer.tokens)}" in prompt.notes[0]
+
+
+def test_a_video_too_long_for_the_context_is_refused_before_it_is_decoded(cramped, tmp_path, monkeypatch):
+    path = film(tmp_path / "a.mp4", range(64))
+    assert cramped.build("Hi", video=path, max_frames=2).frames == 2
+    monkeypatch.setattr(video, "FrameReader", lambda *_: pytest.fail("it was decoded"))
+    for given in (path, Clip([numbered(0), *[MISSING] * 63], range(64))):
+        with pytest.raises(FoveaError, match="the context holds 100"):
+            cramped.build("Hi", video=given, max_frames=64)

@@ -4,19 +4,21 @@ from io import BytesIO
 import av
 import numpy as np
 import pytest
+from PIL import Image
 
-from fovea_vlm.engine.media import video
+from fovea_vlm.engine.media import frames
 from fovea_vlm.engine.media.video import sample
 from fovea_vlm.engine.request import Clip, VideoFile
 from fovea_vlm.errors import FoveaError
-from workbench.films import film, numbered
+from workbench import films
+from workbench.films import damage_frame, film, numbered
 from workbench.parity import noise
 
 ROOMY = 10**6
 
 
 def numbers(clip):
-    return [int(np.packbits(np.asarray(frame.convert("L"))[32, 8::16] > 128)[0]) for frame in clip.frames]
+    return films.numbers(clip.frames)
 
 
 @pytest.mark.parametrize(
@@ -62,15 +64,23 @@ def test_one_frame_comes_from_the_middle(tmp_path):
     assert numbers(sample(film(tmp_path / "a.mp4", range(41)), 1, ROOMY)) == [20]
 
 
-def test_most_of_a_long_video_is_never_decoded(tmp_path, monkeypatch):
-    path = film(tmp_path / "long.mp4", range(250))
-    with video._opened(VideoFile(path)) as opened:
-        timeline = video._timeline(*opened, 100)
-    decoded, time = [], video._time
-    monkeypatch.setattr(video, "_timeline", lambda *_: timeline)
-    monkeypatch.setattr(video, "_time", lambda *arguments: decoded.append(1) or time(*arguments))
-    assert numbers(sample(path, 4, ROOMY)) == [0, 83, 166, 249]
-    assert len(decoded) < 50
+@pytest.fixture
+def decoded(monkeypatch):
+    """The packets that reach a decoder."""
+    sent, packets = [], frames.packets
+    monkeypatch.setattr(frames, "packets", lambda *opened: (sent.append(each) or each for each in packets(*opened)))
+    return sent
+
+
+def test_most_of_a_long_video_is_never_decoded(tmp_path, decoded):
+    assert numbers(sample(film(tmp_path / "long.mp4", range(250)), 4, ROOMY)) == [0, 83, 166, 249]
+    assert 4 <= len(decoded) < 125  # each of a decoder's threads takes a packet in advance
+
+
+def test_the_frames_are_announced_before_any_is_decoded(tmp_path, decoded):
+    told = []
+    clip = sample(film(tmp_path / "a.mp4", range(9)), 16, 64 * 32, lambda *plan: told.append((*plan, len(decoded))))
+    assert told == [((64, 32), 9, 0)] and [frame.size for frame in clip.frames] == [(64, 32)] * 9
 
 
 def test_a_phone_video_is_upright_and_within_the_budget(tmp_path):
@@ -139,3 +149,130 @@ def test_a_file_that_is_cut_off_gets_a_note_unless_the_trim_is_whole(tmp_path, s
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
     assert f"half.{suffix} may be truncated" in sample(path, 4, ROOMY).notes[0]
     assert not sample(VideoFile(path, duration=5), 4, ROOMY).notes
+
+
+CODECS = [
+    *[("mp4", "libx264"), ("mkv", "libx264"), ("mov", "libx265"), ("webm", "libvpx-vp9"), ("webm", "libvpx")],
+    *[("avi", "mpeg4"), ("avi", "libx264"), ("mkv", "mpeg2video"), ("mp4", "libsvtav1")],
+]
+
+
+@pytest.mark.parametrize("damaged", [pytest.param(12, marks=pytest.mark.full), 15, 20])  # 12 is a keyframe
+@pytest.mark.parametrize(("suffix", "codec"), CODECS)
+def test_a_damaged_frame_gives_way_to_good_ones_with_their_true_times(tmp_path, suffix, codec, damaged):
+    path = film(tmp_path / f"a.{suffix}", range(41), codec=codec)
+    damage_frame(path, damaged)
+    first, middle, last = numbers(clip := sample(path, 3, ROOMY))
+    assert (first, last) == (0, 40) and abs(middle - 20) <= 5
+    assert clip.times == pytest.approx([0, middle / 10, 4])
+    assert clip.notes or middle == 20
+    every = sample(path, 64, ROOMY)
+    assert every.times == pytest.approx([number / 10 for number in numbers(every)]) and len(every.frames) > 24
+    assert f"a.{suffix} is damaged at about" in every.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "codec", "pixels"),
+    [("avi", "mjpeg", "yuvj420p"), ("mov", "prores", "yuv422p10le"), ("mov", "png", "rgb24")],
+)
+@pytest.mark.parametrize(("damaged", "taken"), [(0, [1, 4, 8]), (4, [0, 3, 8]), (8, [0, 4, 7])])
+def test_where_frames_stand_alone_the_very_next_one_is_taken(tmp_path, suffix, codec, pixels, damaged, taken):
+    path = film(tmp_path / f"a.{suffix}", range(9), rate=8, codec=codec, pixels=pixels)
+    damage_frame(path, damaged)
+    clip = sample(path, 3, ROOMY)
+    assert (numbers(clip), clip.times) == (taken, [number / 8 for number in taken])
+    assert f"damaged at about {damaged / 8:.1f} s" in clip.notes[0]
+
+
+def test_damage_in_a_clip_with_one_keyframe_does_not_cost_the_rest(tmp_path):
+    path = film(tmp_path / "a.mp4", range(81), keyframe_every=250)
+    damage_frame(path, 10)
+    clip = sample(path, 3, ROOMY)
+    assert clip.times == [0, 4, 8] and "damaged" in clip.notes[0]
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "mkv", "avi", "ts"])
+def test_a_video_whose_second_half_is_zeros_gives_its_first_half(tmp_path, suffix):
+    path = film(tmp_path / f"a.{suffix}", range(200))
+    content = path.read_bytes()
+    end = content.rfind(b"moov") - 4 if suffix == "mp4" else len(content)
+    path.write_bytes(content[: end // 2].ljust(end, b"\0") + content[end:])
+    clip = sample(path, 8, ROOMY)
+    slack = 0.21 if suffix == "avi" else 0  # nothing says how many frames before its last one are missing
+    assert clip.times == pytest.approx([number / 10 for number in numbers(clip)], abs=slack) and len(clip.frames) > 2
+    assert clip.notes or suffix == "ts"  # which states no length
+
+
+def test_a_recording_that_starts_between_keyframes_is_not_called_damaged(tmp_path):
+    path = film(tmp_path / "a.ts", range(60))
+    path.write_bytes(path.read_bytes()[188 * 12 :])
+    clip = sample(path, 4, ROOMY)
+    assert (numbers(clip)[0], numbers(clip)[-1], clip.notes) == (12, 59, [])
+
+
+def test_an_animated_webp_is_read_as_frames(tmp_path):
+    first, *others = map(numbered, range(6))
+    lengths = [100, 100, 300, 500, 1000, 40]
+    first.save(path := tmp_path / "a.webp", save_all=True, append_images=others, duration=lengths)
+    clip = sample(path, 16, ROOMY)
+    assert (numbers(clip), clip.times) == (list(range(6)), [0, 0.1, 0.2, 0.5, 1, 2])
+    assert numbers(sample(VideoFile(BytesIO(path.read_bytes())), 3, ROOMY)) == [0, 4, 5]
+    trimmed = sample(VideoFile(path, 0.2, 1), 16, 64 * 32)
+    assert (trimmed.times, trimmed.frames[0].size) == ([0, 0.3, 0.8], (64, 32))
+    first.save(tmp_path / "still.webp")
+    assert sample(tmp_path / "still.webp", 16, ROOMY).times == [0]
+    path.write_bytes(path.read_bytes()[:-99])
+    with pytest.raises(FoveaError, match=r"a\.webp cannot be read: the file is truncated"):
+        sample(path, 16, ROOMY)
+
+
+def half_hidden(number):
+    image = Image.new("RGBA", (128, 64), (255, 0, 0, 0))
+    image.paste((0, 0, 200 + number, 255), (64, 0, 128, 64))
+    return image
+
+
+@pytest.mark.parametrize(
+    ("suffix", "codec", "pixels"),
+    [
+        *[("webm", "libvpx-vp9", "yuva420p"), ("webm", "libvpx", "yuva420p"), ("mkv", "ffv1", "yuva420p")],
+        *[("mov", "prores_ks", "yuva444p10le"), ("mov", "qtrle", "argb"), ("mov", "png", "rgba")],
+        *[(suffix, "Pillow", "") for suffix in ("webp", "gif", "png")],
+    ],
+)
+def test_transparency_is_shown_on_white(tmp_path, suffix, codec, pixels):
+    path = tmp_path / f"a.{suffix}"
+    if codec == "Pillow":
+        half_hidden(0).save(path, save_all=True, append_images=[half_hidden(15), half_hidden(30)], duration=100)
+    else:
+        film(path, range(30), codec=codec, pixels=pixels, draw=half_hidden)
+    clip = sample(path, 2, 64 * 32)
+    assert len(clip.frames) == 2 and not clip.notes
+    for frame, blue in zip(clip.frames, (200, 230), strict=True):
+        assert frame.getpixel((8, 16)) == pytest.approx((255, 255, 255), abs=4)
+        assert frame.getpixel((56, 16)) == pytest.approx((0, 0, blue), abs=12)
+
+
+@pytest.mark.parametrize(("suffix", "codec"), [("ts", "libx264"), ("ts", "mpeg2video")])
+@pytest.mark.parametrize("clocks", [(0, 0, 0), (9000, 50, 70000), (0, 30, 60)], ids=["equal", "apart", "continuous"])
+def test_files_that_were_joined_get_one_clock(tmp_path, suffix, codec, clocks):
+    joined = b""
+    for part, clock in enumerate(clocks):
+        stamps, path = range(clock + 5, clock + 35), tmp_path / f"a.{suffix}"
+        joined += film(
+            path, stamps, codec=codec, draw=lambda number, part=part: numbered(30 * part + number)
+        ).read_bytes()
+    path.write_bytes(joined)
+    clip = sample(path, 128, ROOMY)
+    assert (numbers(clip), clip.notes) == (list(range(90)), [])
+    assert clip.times == pytest.approx([number / 10 for number in range(90)])
+
+
+@pytest.mark.parametrize("codec", ["libx264", "mpeg4", "wmv2"])  # which hold back two frames, one and none
+def test_an_avi_with_a_variable_rate_has_its_true_times(tmp_path, codec):
+    stamps = [0, 1, 2, 3, 10, 11, 20, 30, 31, 32, 50, 51, 52]
+    path = film(tmp_path / "screen.avi", stamps, codec=codec)
+    clip = sample(path, 16, ROOMY)
+    assert (numbers(clip), clip.notes) == (list(range(13)), [])
+    assert clip.times == pytest.approx([stamp / 10 for stamp in stamps])
+    assert numbers(sample(VideoFile(path, 1, 2.05), 16, ROOMY)) == [4, 5, 6, 7]
