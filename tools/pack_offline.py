@@ -14,7 +14,7 @@ from workbench.offline import BUNDLE, COMFYUI_ARCHIVE, CONVERTER_ARCHIVE, packag
 
 # Fetched without their dependencies, in the versions that the checks use.
 BINARY = """
-    av llguidance sageattention num2words comfy-aimdo blake3 simpleeval torchsde trampoline SQLAlchemy alembic Mako
+    av llguidance sageattention comfy-aimdo blake3 simpleeval torchsde trampoline SQLAlchemy alembic Mako
     pydantic pydantic-core pydantic-settings annotated-types typing-inspection typing-extensions python-dotenv
     gguf bitsandbytes
 """

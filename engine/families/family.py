@@ -45,6 +45,7 @@ class Family:
     norm_style: Style = "round_first"
     adapters: Adapters = Adapters()  # noqa: RUF009
     budget: type[Budget] = Budget  # for images, and with it the rule for video
+    processor_class: str = "AutoProcessor"  # of transformers, for a folder
     reasoning: tuple[ReasoningMarkup, ...] = (THINK_TAGS,)  # the first that its tokenizer knows is used
     boxes: BoxConvention | None = None
     unsafe_dtypes: tuple[torch.dtype, ...] = ()

@@ -71,5 +71,7 @@ SMOLVLM = Family(
     read_layer=read_layer,
     adapters=Adapters(siglip_forward),
     budget=TileBudget,
+    # SmolVLM2's own differs only for video, which goes in as images, and needs num2words, which needs a source build.
+    processor_class="Idefics3Processor",
     blueprint=SMOLVLM_FILES,
 )

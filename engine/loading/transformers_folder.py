@@ -149,7 +149,7 @@ class TransformersFolder:
 
 
 def _load_processor(folder: Path, architecture: Architecture) -> Any:
-    loader: Any = transformers.AutoTokenizer if architecture.text_only else transformers.AutoProcessor
+    loader = getattr(transformers, "AutoTokenizer" if architecture.text_only else architecture.family.processor_class)
     try:
         with mended_folder(folder) as mended:
             processor = loader.from_pretrained(mended, trust_remote_code=False, local_files_only=True)

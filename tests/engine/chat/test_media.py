@@ -8,8 +8,10 @@ import pytest
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import save_file
 
 from fovea_vlm.engine.chat.prompt import Prompter
+from fovea_vlm.engine.loading.transformers_folder import TransformersFolder
 from fovea_vlm.engine.media.audio import as_heard
 from fovea_vlm.engine.media.budget import MEGAPIXEL
 from fovea_vlm.engine.media.pixels import encoder_inputs
@@ -93,14 +95,23 @@ def test_a_family_that_fovea_does_not_know_gets_its_images():
     assert (prompt.inputs["input_ids"] == processor.image_token_id).sum() == 3 * 4
 
 
-def test_smolvlm2_is_tiled_like_smolvlm():
-    pytest.importorskip("num2words")
+def test_smolvlm2_loads_without_num2words_and_gets_the_inputs_of_its_own_processor(tmp_path, monkeypatch):
     parts = transformers.SmolVLMImageProcessor(size={"longest_edge": 2048}, max_image_size={"longest_edge": 512})
-    processor = transformers.SmolVLMProcessor(
+    package = "transformers.models.smolvlm.processing_smolvlm.num2words"
+    monkeypatch.setattr(package, str)
+    own = transformers.SmolVLMProcessor(
         parts, stand_in_tokenizer("idefics3", 1024), transformers.SmolVLMVideoProcessor(), 4, chat_template("SmolVLM")
     )
+    monkeypatch.setattr(package, None)
+    config = transformers.SmolVLMConfig()
+    for part in (own, config):
+        part.save_pretrained(tmp_path)
+    save_file({}, tmp_path / "model.safetensors")
+    processor = TransformersFolder(tmp_path).processor()
     request = Request("Hello", [noise(1500, 700)], Clip(CLIP.frames[:2], [0, 1]), max_megapixels=1.25)
-    prompt = Prompter(processor, transformers.SmolVLMConfig(), None).build(request)
+    prompt, expected = (Prompter(each, config, None).build(request) for each in (processor, own))
+    assert prompt.inputs.keys() == expected.inputs.keys()
+    assert all(torch.equal(prompt.inputs[name], values) for name, values in expected.inputs.items())
     assert prompt.inputs["pixel_values"].shape == (1, 2 + 1 + 2, 3, 512, 512)
     assert (prompt.inputs["input_ids"] == processor.image_token_id).sum() == 5 * 4
 
