@@ -54,12 +54,13 @@ def stamp(path: Path) -> Hashable:
 
 
 def weight_files(folder: Path, present: Collection[str]) -> list[str]:
-    """Which of the files `present` hold the weights, or should. Of `folder`, only the index is read."""
+    """Which of the files `present` hold the weights, or should. Before a download, `folder` has only the index."""
     if INDEX not in present:
         return [WEIGHTS]
-    named = _shards(folder)
-    if any(name in present for name in named):
-        return named
+    places = _weight_map(folder)
+    named = sorted(set(places.values()))
+    if found := [name for name in named if name in present]:
+        return found if found != named and _hold_all(folder, found, places) else named
     # Tools that save a model again in fewer files leave the old index behind, or copy it from the original.
     others = sorted(name for name in present if _SHARD.fullmatch(name))
     if {int(_SHARD.sub(r"\1", name)) for name in others} == {len(others)}:
@@ -67,11 +68,17 @@ def weight_files(folder: Path, present: Collection[str]) -> list[str]:
     return [WEIGHTS] if WEIGHTS in present else named
 
 
-def _shards(folder: Path) -> list[str]:
+def _hold_all(folder: Path, names: list[str], keys: Collection[str]) -> bool:
+    with suppress(FoveaError, OSError):
+        return {key for name in names for key in safetensors_header(folder / name)}.issuperset(keys)
+    return False
+
+
+def _weight_map(folder: Path) -> dict[str, str]:
     with suppress(ValueError, KeyError, TypeError, AttributeError):
-        names = sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
-        if names and all(name.endswith(".safetensors") for name in names):
-            return names
+        places: dict[str, str] = json.loads((folder / INDEX).read_bytes())["weight_map"]
+        if places and all(name.endswith(".safetensors") for name in places.values()):
+            return places
     raise FoveaError(f"{INDEX} is not an index of safetensors files")
 
 

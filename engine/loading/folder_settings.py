@@ -3,7 +3,7 @@
 import json
 import shutil
 import tempfile
-from codecs import BOM_UTF8
+from codecs import BOM_UTF8, BOM_UTF16_LE
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,7 +12,8 @@ from typing import Any
 import transformers
 
 _SETTINGS = "config.json", "*processor_config.json", "tokenizer_config.json", "chat_template.json", "special_tokens*"
-_VOCABULARIES = "tokenizer.json", "vocab.*", "merges.txt", "added_tokens.json", "*.jinja", "*.model", "*.tiktoken"
+_TEXTS = "tokenizer.json", "vocab.*", "merges.txt", "added_tokens.json", "*.jinja"
+_BINARIES = "*.model", "*.tiktoken"
 _CLASS_NAMES = "processor_class", "image_processor_type", "video_processor_type"
 
 
@@ -23,7 +24,7 @@ def read_settings(file: Path) -> Any:
 def _mended(settings: dict[str, Any]) -> dict[str, Any]:
     if settings.get("use_cache", True) is None:
         del settings["use_cache"]
-    if settings.get("do_resize") is False:  # its trainer resized the images itself
+    if not settings.get("do_resize", True):  # its trainer resized the images itself
         settings["do_resize"] = True
     for key in _CLASS_NAMES:  # without a retired name, transformers goes by the model's type
         if isinstance(name := settings.get(key), str) and not hasattr(transformers, name.removesuffix("Fast")):
@@ -35,17 +36,24 @@ def _mended(settings: dict[str, Any]) -> dict[str, Any]:
 def mended_folder(folder: Path) -> Iterator[Path]:
     """transformers reads a processor only from a folder, so one that needs mending is copied, without its weights."""
     mended = {}
-    for file in (file for pattern in _SETTINGS for file in folder.glob(pattern)):
-        with suppress(ValueError):  # transformers says what is wrong with it
-            stored = file.read_bytes()
-            if (settings := read_settings(file)) != json.loads(stored) or stored.startswith(BOM_UTF8):
+    for file in _files(folder, *_SETTINGS, *_TEXTS):
+        with open(file, "rb") as opened, suppress(ValueError):  # transformers says what is wrong with it
+            if (start := opened.read(3)).startswith((BOM_UTF8, BOM_UTF16_LE)):  # as Notepad and PowerShell save
+                mended[file.name] = file.read_bytes().decode("utf-8-sig" if start == BOM_UTF8 else "utf-16")
+    for file in _files(folder, *_SETTINGS):
+        with suppress(ValueError):
+            if (settings := read_settings(file)) != json.loads(file.read_bytes()):
                 mended[file.name] = json.dumps(settings)
     if not mended:
         yield folder
         return
     with tempfile.TemporaryDirectory() as copy:
-        for file in (file for pattern in (*_SETTINGS, *_VOCABULARIES) for file in folder.glob(pattern)):
+        for file in _files(folder, *_SETTINGS, *_TEXTS, *_BINARIES):
             shutil.copyfile(file, Path(copy, file.name))
         for name, text in mended.items():
-            Path(copy, name).write_text(text, "ascii")
+            Path(copy, name).write_bytes(text.encode())
         yield Path(copy)
+
+
+def _files(folder: Path, *patterns: str) -> list[Path]:
+    return [file for pattern in patterns for file in folder.glob(pattern) if file.is_file()]

@@ -46,8 +46,13 @@ def with_null_cache(folder):
 
 
 def with_boms(folder):
-    for file in folder.glob("*config.json"):
-        file.write_bytes(BOM_UTF8 + file.read_bytes())
+    for file in (*folder.glob("*.json"), *folder.glob("*.jinja")):
+        file.write_bytes(BOM_UTF8 + file.read_bytes().replace(b"\n", b"\r\n"))
+
+
+def in_utf_16(folder):
+    for file in (*folder.glob("*.json"), *folder.glob("*.jinja")):
+        file.write_bytes(file.read_text("utf-8").encode("utf-16"))
 
 
 def with_truncation(folder):
@@ -56,7 +61,9 @@ def with_truncation(folder):
     edit(folder / "tokenizer.json", truncation=truncation, padding=padding)
 
 
-@pytest.mark.parametrize("untidy", [without_resizing, with_retired_names, with_null_cache, with_boms, with_truncation])
+@pytest.mark.parametrize(
+    "untidy", [without_resizing, with_retired_names, with_null_cache, with_boms, in_utf_16, with_truncation]
+)
 def test_left_over_settings(tmp_path, untidy):
     untidy(edited_copy("qwen3_vl", tmp_path))
     assert not assert_answers_as("qwen3_vl", tmp_path)
@@ -102,6 +109,16 @@ def shard(folder, named):
 def test_an_index_of_four_shards_beside_two(tmp_path):
     shard(edited_copy("qwen3_vl", tmp_path), 4)
     assert not assert_answers_as("qwen3_vl", tmp_path)
+
+
+def test_two_of_the_four_shards_that_an_index_names_hold_every_tensor(tmp_path):
+    shard(edited_copy("qwen3_vl", tmp_path), 4)
+    for file in tmp_path.glob("*-of-00002.safetensors"):
+        file.rename(file.with_name(file.name.replace("of-00002", "of-00004")))
+    assert not assert_answers_as("qwen3_vl", tmp_path)
+    (tmp_path / "model-00002-of-00004.safetensors").unlink()
+    with pytest.raises(FoveaError, match=r"model-00002-of-00004\.safetensors is missing"):
+        load(tmp_path, device="cpu")
 
 
 def test_the_index_wins_over_an_old_single_file_and_says_so(tmp_path):
