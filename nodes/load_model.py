@@ -25,7 +25,7 @@ from .comfy_internals import (
     watch_for_cancel,
 )
 from .display import panel
-from .inputs import VlmWire
+from .inputs import VlmWire, text_of
 from .live import Live
 from .residency import manage
 from .revisions import remember, revision
@@ -168,7 +168,7 @@ class FoveaLoadModel(io.ComfyNode):
         from ..engine.loading.precision import plan
         from ..engine.vlm import Vlm
 
-        name = hub_id.strip() or model
+        name = text_of("hub_id", hub_id).strip() or text_of("model", model)
         choice = name, mmproj, lora
         place = default_device() if device == "auto" else resolve_device(device)
         live = Live(cls.hidden.unique_id)

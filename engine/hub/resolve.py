@@ -12,8 +12,9 @@ from .fetch import Progress
 from .hub_internals import constants
 from .model_files import ENCODERS, SUFFIXES
 from .model_folders import UNFINISHED, flaw
+from .typed_path import typed_path
 
-_HUB_ID = re.compile(r"(?!.*(\.\.|--))\w([\w.-]*\w)?/\w([\w.-]*\w)?", re.ASCII)
+_HUB_ID = re.compile(r"(?!.*(\.\.|--))\w([\w.-]{0,94}\w)?/\w([\w.-]{0,94}\w)?", re.ASCII)
 _HUB_FILE = re.compile(r"/(?:blob|resolve)/main/(?:.*/)?(?=[^/]+\.gguf$)")
 _HUB_PAGE = re.compile(r"(?:https://)?(?:huggingface|hf)\.co/([^?#]+?)(?:/tree/main)?/?(?:[?#].*)?")
 
@@ -31,7 +32,7 @@ def resolve(
     A download goes to roots[0]/owner/name, or without roots to the hub's cache. Before it, `check` gets a folder that
     holds the model's config.json. `progress` gets the bytes done and in all, and may raise to cancel.
     """
-    name = str(model).strip().strip("\"'").removesuffix("/tree/main")
+    name = typed_path("model", model).removesuffix("/tree/main")
     if address := _HUB_PAGE.fullmatch(name):
         name = _HUB_FILE.sub(":", address[1])
     if not name:
@@ -67,7 +68,7 @@ def resolve(
 
 def find(role: str, name: str | Path, roots: Sequence[Path] = (), encoder_roots: Sequence[Path] = ()) -> Path:
     """A file or a folder that must be on disk already."""
-    typed = str(name).strip().strip("\"'")
+    typed = typed_path(role, name)
     places = list(_places(typed, roots))
     if encoder_roots and (inner := typed.replace("\\", "/")).startswith(ENCODERS):
         places += _places(inner.removeprefix(ENCODERS), encoder_roots)

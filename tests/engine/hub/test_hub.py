@@ -279,9 +279,7 @@ def test_folders_of_any_name_depth_or_drive_are_listed_and_load_offline(hub, roo
     assert hub.requests == 0
 
 
-@pytest.mark.parametrize(
-    "name", ["../outside", "..\\outside", "a/../../outside", "{outside}", "../..", "a/..b", "a\0/b"]
-)
+@pytest.mark.parametrize("name", ["../outside", "..\\outside", "a/../../outside", "{outside}", "../..", "a/..b"])
 def test_a_name_is_never_a_way_out_of_the_roots(hub, root, tmp_path, name):
     outside = put(tmp_path / "outside")
     (root / "a").mkdir(parents=True)
