@@ -25,3 +25,12 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs the GPU to itself: run it without -n"))
         if item.get_closest_marker("full") and not config.getoption("--full"):
             item.add_marker(pytest.mark.skip(reason="runs with --full"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if call.excinfo and getattr(call.excinfo.value, "winerror", None) == 1314:  # ERROR_PRIVILEGE_NOT_HELD
+        reason = "Windows makes links only for an administrator or in Developer Mode"
+        report.outcome, report.longrepr = "skipped", (str(item.path), item.location[1], reason)
+    return report

@@ -223,6 +223,7 @@ def test_a_folder_that_version_1_captioned_resumes_untouched(vlm, tmp_path):
     assert history.restore(history.last()).removed == 1 and state() == before
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows allows no control characters in a name")
 def test_control_characters_in_a_name_reach_neither_the_log_nor_the_notes(vlm, tmp_path, caplog):
     images(tmp_path, "a\x1b[2J\nb.png")
     report = caption_folder(vlm, tmp_path, QUESTION)

@@ -43,12 +43,18 @@ def test_whatever_is_typed_gives_a_folder_in_the_roots_or_a_message(tmp_path, ro
     ("typed", "words"), [("loop", "back at itself"), ("knot", "back at itself"), ("a\0b", "invisible character")]
 )
 def test_a_link_loop_and_a_nul_get_a_message(roots, typed, words):
+    if typed == "knot" and os.name == "nt":
+        pytest.skip("Windows takes .. out of a link's target before it follows the link")
     with pytest.raises(FoveaError, match=words):
         find_folder(typed, roots, CONFIG)
 
 
 def test_the_advice_for_other_drives_pastes_as_it_is(tmp_path, roots):
-    folders = {'"D:\\sets\\#2"': "D:/sets/#2", "E:\\it's: {é} 😀": "E:/it's: {é} 😀", "out": f"{tmp_path}/private"}
+    folders = {
+        '"D:\\sets\\#2"': "D:/sets/#2",
+        "E:\\it's: {é} 😀": "E:/it's: {é} 😀",
+        "out": f"{tmp_path.as_posix()}/private",
+    }
     config = "comfyui:\n    base_path: elsewhere\n"
     for typed in folders:
         with pytest.raises(FoveaError) as refusal:
