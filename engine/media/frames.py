@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _EXACT_SEEKING = ("mov", "matroska")  # MP4 and WebM too; other containers may land past the frame that was asked for
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own drop a WebM's transparency
+_RHYTHM = 0.75  # of the last step between frames; a packet that is due sooner holds only half of one
 _LONGEST_AVOIDED = 2  # seconds after damage; a clip may have no further keyframe, and a player shows the rest too
 
 
@@ -45,7 +46,8 @@ class FrameReader:
             if seekable and start > 0 and keyframes[start] > (after[0] if after else -math.inf):
                 self._container.seek(round(keyframes[start] / (self._stream.time_base or 1)), stream=self._stream)
                 self._decoder.flush_buffers()
-                good, after = self._good(keyframes[start]), None
+                # Some keyframes only begin to refresh the image. A careful reader starts early enough for that.
+                good, after = self._good(math.inf if self._careful else keyframes[start]), None
             while not (after and after[0] >= time - ROUNDING) and (following := next(good, None)):
                 before, after = after, following
             if self.damaged and not self._careful:
@@ -55,12 +57,12 @@ class FrameReader:
                 yield given, frame
 
     def _good(self, first: float) -> Iterator[Timed]:
-        """From the keyframe at `first`. Frames are built on earlier ones, so damage lasts until the next keyframe."""
+        """The frame at `first` is due. Frames are built on earlier ones, so damage lasts until the next keyframe."""
         times, previous, step, due = self._timeline.times, -math.inf, 0.0, first
         damage, suspects_from = -math.inf, math.inf
         for time, frame, sent in self._decoded():
-            # Some decoders drop a frame without a word. A packet that holds only half a frame breaks no rhythm.
-            lost = frame is not None and due < time - ROUNDING and due - previous > 0.75 * step
+            # Some decoders drop a frame without a word.
+            lost = frame is not None and due < time - ROUNDING and due - previous > _RHYTHM * step
             if lost:
                 self.damaged.append(due)
                 damage, suspects_from = max(damage, due), min(suspects_from, due)
@@ -77,6 +79,8 @@ class FrameReader:
                 previous, due = time, times[later] if later < len(times) else math.inf
                 if time < suspects_from:
                     yield time, frame
+        if due < math.inf and due - previous > _RHYTHM * step:
+            self.damaged.append(due)
 
     def _decoded(self) -> Iterator[tuple[float, VideoFrame | None, float]]:
         """Each frame, or None for a packet that cannot be decoded, with its time and the earliest that it can spoil."""

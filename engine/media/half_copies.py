@@ -39,7 +39,7 @@ def check_ending(image: Image.Image, data: bytes, decode: Callable[[bytes], Imag
     elif image.format in ("AVIF", "HEIF"):  # their codecs end every image with a set bit
         missing = _is_made_of_the_zeros(image, data, decode)
     else:
-        brightness = np.atleast_3d(image).max(axis=2)
+        brightness = np.atleast_3d(np.asarray(image)).max(axis=2)
         missing = _breaks_off(brightness) or _breaks_off(brightness[::-1])  # BMP and TGA begin at the bottom
     if missing:
         raise HalfCopied

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import TYPE_CHECKING
@@ -61,7 +62,7 @@ def seconds(stream: VideoStream, stamp: int | None, number: int) -> float:
 def packets(container: InputContainer, stream: VideoStream) -> Iterator[Packet]:
     """On one clock. Files such as TS can be joined end to end, and then each part brings its own."""
     may_jump, shift, step, latest, before = _clock_may_jump(container), 0, 0, -math.inf, None
-    for packet in container.demux(stream):
+    for packet in _demuxed(container, stream):
         check_cancelled()
         if may_jump and packet.pts is not None and packet.dts is not None:
             pause = 0 if before is None else packet.dts - before
@@ -75,10 +76,15 @@ def packets(container: InputContainer, stream: VideoStream) -> Iterator[Packet]:
         yield packet
 
 
+def _demuxed(container: InputContainer, stream: VideoStream) -> Iterator[Packet]:
+    with suppress(IndexError):  # PyAV's, after the last packet, if a new stream turned up on the way
+        yield from container.demux(stream)
+
+
 def _clock_may_jump(container: InputContainer) -> bool:
     from av.format import Flags
 
-    return bool(container.format.flags & Flags.ts_discont.value)
+    return Flags.ts_discont in Flags(container.format.flags)
 
 
 def _without_delay(slots: list[float], delay: int) -> list[float]:

@@ -84,7 +84,7 @@ def _sample_webp(video: VideoFile, max_frames: int, max_pixels: int, admit: Admi
         data = plain_webp(file.read())
     times = frame_times(data)
     start, wanted = _chosen(video, times, max_frames)
-    frames = []
+    frames: list[Image.Image] = []
     with Image.open(BytesIO(data), formats=["WEBP"]) as animation:
         admit(_fitted(*animation.size, max_pixels), len(wanted))
         for index in range(times.index(wanted[-1]) + 1):  # each is drawn over the one before

@@ -28,7 +28,7 @@ def test_a_cancel_is_seen_between_frames(tmp_path, kind):
             sample(video, 8, 10**6, admit=lambda *_: cancel.set())
 
 
-@pytest.mark.parametrize("decoder", ["auto", "stock"])
+@pytest.mark.parametrize("decoder", ["auto", pytest.param("stock", marks=pytest.mark.full)])
 def test_ctrl_c_stops_the_reader_of_a_video(tmp_path, monkeypatch, decoder):
     reading, interrupted, ended, endings = Event(), Event(), Event(), []
 

@@ -54,7 +54,7 @@ def is_image_of(image, content):
 
 
 @pytest.mark.filterwarnings("ignore:.*(EXIF|Truncated)")
-@pytest.mark.parametrize("lenient", [False, True], ids=["", "where another pack made Pillow lenient"])
+@pytest.mark.parametrize("lenient", [False, True], ids=["as shipped", "where another pack made Pillow lenient"])
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_half_copied_file_is_refused(read, monkeypatch, name, lenient):
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", lenient)

@@ -157,7 +157,7 @@ CODECS = [
 ]
 
 
-@pytest.mark.parametrize("damaged", [pytest.param(12, marks=pytest.mark.full), 15, 20])  # 12 is a keyframe
+@pytest.mark.parametrize("damaged", [15, *(pytest.param(each, marks=pytest.mark.full) for each in (12, 20))])
 @pytest.mark.parametrize(("suffix", "codec"), CODECS)
 def test_a_damaged_frame_gives_way_to_good_ones_with_their_true_times(tmp_path, suffix, codec, damaged):
     path = film(tmp_path / f"a.{suffix}", range(41), codec=codec)
@@ -276,3 +276,11 @@ def test_an_avi_with_a_variable_rate_has_its_true_times(tmp_path, codec):
     assert (numbers(clip), clip.notes) == (list(range(13)), [])
     assert clip.times == pytest.approx([stamp / 10 for stamp in stamps])
     assert numbers(sample(VideoFile(path, 1, 2.05), 16, ROOMY)) == [4, 5, 6, 7]
+
+
+@pytest.mark.parametrize("setting", ["intra-refresh=1", "open-gop=1"])
+def test_keyframes_that_lean_on_earlier_frames_are_no_damage(tmp_path, setting):
+    path = film(tmp_path / "a.mp4", range(100), prepare=lambda stream: stream.options.update({"x264-params": setting}))
+    assert setting.replace("-", "_").encode() in path.read_bytes()
+    clip = sample(path, 4, ROOMY)
+    assert (numbers(clip), clip.notes) == ([0, 33, 66, 99], [])
