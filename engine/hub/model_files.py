@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from time import monotonic
 
 from ...errors import FoveaError
 from ..families.key_names import bare_name
@@ -18,6 +19,7 @@ Names = tuple[str, ...]
 
 ENCODERS = "text_encoders/"  # begins the name of a file under one of ComfyUI's roots for those
 SUFFIXES = ".gguf", ".safetensors"
+_MANY_FOLDERS, _KEPT_SECONDS = 1000, 2
 _DIFFUSION = {
     "flux",
     "sd1",
@@ -41,14 +43,25 @@ class Listing:
     loras: list[str]
 
 
+_kept: dict[tuple[tuple[str, Path], ...], tuple[float, Listing]] = {}
+
+
 def local_files(roots: Iterable[Path], encoder_roots: Iterable[Path] = ()) -> Listing:
-    """Each by its path under its root."""
+    """Each by its path under its root. ComfyUI asks several times a prompt, so a large tree's is kept for a moment."""
+    places = (*(("", Path(root)) for root in roots), *((ENCODERS, Path(root)) for root in encoder_roots))
+    if places in _kept and monotonic() < _kept[places][0]:
+        return _kept[places][1]
     found: dict[str, set[str]] = {"model": set(), "mmproj": set(), "lora": set()}
-    for lead, root in (*(("", Path(root)) for root in roots), *((ENCODERS, Path(root)) for root in encoder_roots)):
+    folders = 0
+    for lead, root in places:
         for inner, files in _folders(str(root)):
+            folders += 1
             for kind, name in _offers(root, inner, files, bool(lead)):
                 found[kind].add(lead + ("/".join((*inner, *name)) or "."))
-    return Listing(*(sorted(names, key=str.casefold) for names in found.values()))
+    listing = Listing(*(sorted(names, key=str.casefold) for names in found.values()))
+    if folders >= _MANY_FOLDERS:
+        _kept[places] = monotonic() + _KEPT_SECONDS, listing
+    return listing
 
 
 def _folders(folder: str, inner: Names = ()) -> Iterator[tuple[Names, list[str]]]:

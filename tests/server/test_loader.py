@@ -140,3 +140,10 @@ def test_200_mixed_runs_leave_host_memory_flat(server):
     assert rounds[-1]["host"] - rounds[1]["host"] < 32 * 2**20
     assert rounds[-1]["alive"] == rounds[1]["alive"]
     assert "memory leak" not in server.log
+
+
+def test_a_number_wired_into_hub_id_is_taken_as_its_text(flow):
+    source = flow.add("PrimitiveInt", value=42)
+    number = flow.add("ComfySwitchNode", switch=True, on_true=source, on_false=source)
+    flow.ask(flow.add("FoveaLoadModel", hub_id=number), prompt="Say.")
+    assert "The model 42 is neither" in flow.failure()[1]

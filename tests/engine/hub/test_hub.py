@@ -398,6 +398,16 @@ def test_only_links_are_followed_up_in_search_of_loops(root, monkeypatch):
         assert local_files([root]).models == ["model"]
 
 
+def test_a_large_tree_is_listed_once_for_a_prompt_and_a_small_one_always(root, monkeypatch):
+    now = [0]
+    monkeypatch.setattr("fovea_vlm.engine.hub.model_files.monotonic", lambda: now[0])
+    monkeypatch.setattr("fovea_vlm.engine.hub.model_files._MANY_FOLDERS", 3)
+    for name, seconds, listed in (("a", 0, "a"), ("b", 0, "ab"), ("c", 1, "ab"), ("d", 3, "abcd")):
+        put(root / name)
+        now[0] = seconds
+        assert local_files([root]).models == list(listed)
+
+
 def test_the_manual_lists_every_release_with_its_size():
     manual = (ROOT / "docs" / "models.md").read_text("utf-8")
     assert DEFAULT_MODEL in [release.hub_id for release in CATALOGUE]
