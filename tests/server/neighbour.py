@@ -111,19 +111,19 @@ def sampler(after, gib, seed):
     return after, json.dumps({"places": sorted(places), "vram": vram()})
 
 
-@node("FOVEA_VLM", vlm="FOVEA_VLM", kind="evict", step=1, seed=0)
-def fault(vlm, kind, step, seed):
+@node("FOVEA_VLM", vlm="FOVEA_VLM", what="evict", step=1, seed=0)
+def fault(vlm, what, step, seed):
     """Evicts the model now. Or, at a step of its next run, cancels that or lets memory run out."""
     steps = itertools.count(1)
 
     def strike(*_):
         if next(steps) == step:
             hook.remove()
-            if kind == "memory":
+            if what == "memory":
                 raise torch.OutOfMemoryError("planted")
             management.interrupt_current_processing()
 
-    if kind == "evict":
+    if what == "evict":
         management.unload_all_models()
     else:
         hook = vlm.weights.model.get_input_embeddings().register_forward_hook(strike)

@@ -56,12 +56,12 @@ def soak(server: Server, rounds: int, backends: int) -> list[dict[str, Any]]:
 def _template(server: Server, node: str, images: int, decoder: str, fault: str) -> Prompt:
     flow = Flow(server)
     loaded = flow.add("FoveaLoadModel", decoder=decoder)
-    faulty = flow.add("NeighbourFault", vlm=loaded, kind=fault)
+    faulty = flow.add("NeighbourFault", vlm=loaded, what=fault)
     shown, vlm = flow.add("NeighbourImages", count=images), faulty if fault else loaded
     if images:
         flow.ask(vlm, images=shown)
     else:
-        settings = {"existing": "append", "batch_size": 2, "max_tokens": 4, "sampling": "greedy"}
+        settings = {"existing": "append", "batch_size": 2, "max_tokens": 4, "sampling": "greedy", "thinking": "off"}
         flow.add("PreviewAny", source=flow.add(node, vlm=vlm, **settings))
     return flow.prompt
 
