@@ -16,6 +16,10 @@ def __getattr__(name: str) -> Any:
         from .engine.vlm import load
 
         return load
+    if name == "Captioner":
+        from .engine.tasks.captioner import Captioner
+
+        return Captioner
     if name in ("Request", "Reply", "Turn"):
         from .engine import request
 

@@ -10,12 +10,13 @@ import sys
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from .cli_flags import CUSTOM_SAMPLING, parser
 from .cli_model import load_model
-from .cli_parts import Status
+from .cli_parts import Status, say
 from .engine.chat.presets import prompt_for
 from .engine.limits import MAX_COUNT, validate
 from .engine.request import Clip, Reply, Request
@@ -34,13 +35,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         commands = {"describe": _describe, "caption": _caption, "restore": _restore, "doctor": _doctor}
         return commands[flags.command](flags)
     except FoveaError as error:
-        _say(str(error))
+        say(str(error))
         return 1
     except ModuleNotFoundError as error:
-        _say(f"{error}. Install PyTorch and torchvision for your GPU, and Fovea's requirements.txt.")
+        say(f"{error}. Install PyTorch and torchvision for your GPU, and Fovea's requirements.txt.")
         return 1
     except KeyboardInterrupt:
-        _say("Stopped.")
+        say("Stopped.")
         return 130
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -71,12 +72,12 @@ def _describe(flags: argparse.Namespace) -> int:
 
 def _print_answer(name: str, reply: Reply | FoveaError) -> bool:
     if isinstance(reply, FoveaError):
-        _say(printable(f"{name}{reply}", ""))
+        say(printable(f"{name}{reply}", ""))
         return False
     if reply.finish_reason == "length":
-        _say(f"{name}The answer was truncated. Raise --max-tokens.")
+        say(f"{name}The answer was truncated. Raise --max-tokens.")
     if not reply.text.strip():
-        _say(f"{name}The answer is empty. Ask in other words, or try another --seed.")
+        say(f"{name}The answer is empty. Ask in other words, or try another --seed.")
     print(f"{name}{printable(reply.text)}", flush=True)
     return bool(reply.text.strip())
 
@@ -118,30 +119,31 @@ def _enhancement(flags: argparse.Namespace, question: Request) -> Request:
 
 
 def _caption(flags: argparse.Namespace) -> int:
+    from .cli_ray import caption_on_ray, check_ray_flags
     from .engine.tasks.dataset import Captioning
+    from .engine.tasks.dataset_report import Tally
+    from .engine.tasks.dataset_shard import shard_named
     from .engine.tasks.dataset_survey import Options, Survey
+    from .engine.tasks.reports import without_a_model
 
     options = Options(**{field.name: getattr(flags, field.name) for field in fields(Options)})
+    shard = None if flags.shard is None else shard_named(flags.shard)
+    if flags.ray is not None:
+        check_ray_flags(flags)
     model = flags.model + ("" if flags.lora == "none" else f" + {flags.lora} x {flags.lora_strength:g}")
-    survey = Survey(flags.folder, _question(flags), options, model)  # a mistake should not cost a download
+    survey = Survey(flags.folder, _question(flags), options, model, shard=shard)  # a mistake should not cost a download
     _check_report_file(flags.report)
-    captioning, status, total = Captioning(survey), Status(), len(survey.pending)
-
-    def show(*_: object) -> None:
-        if status.due():
-            status.show(captioning.status(", "), last=False)
-
-    if total:
-        vlm = load_model(flags)
-        try:
-            report = captioning.run(vlm, watch=show)
-        finally:
-            status.show(captioning.status(", "), last=True)
+    if not survey.pending:
+        say("There is nothing to caption, so no model was loaded.")
+        report = without_a_model(flags.model) | Tally(survey).conclude()
+    elif flags.ray is not None:
+        report = caption_on_ray(survey, flags)
     else:
-        _say("There is nothing to caption, so no model was loaded.")
-        report = _report_without_a_model(flags.model) | captioning.tally.conclude()
+        captioning, vlm = Captioning(survey), load_model(flags)
+        with Status().following(partial(captioning.status, ", ")) as show:
+            report = captioning.run(vlm, watch=show)
     for failure in report["failed"]:
-        _say(printable(f"{failure['file']}: {failure['reason']}", ""))
+        say(printable(f"{failure['file']}: {failure['reason']}", ""))
     _conclude(report, flags)
     print(
         f"{report['written']} written ({len(report['cut'])} truncated), "
@@ -150,31 +152,15 @@ def _caption(flags: argparse.Namespace) -> int:
     return int(bool(report["failed"]))
 
 
-def _report_without_a_model(model: str) -> dict[str, Any]:
-    """Scripts find the same keys as after any other run."""
-    return {
-        "model": model,
-        **dict.fromkeys(("device", "precision", "decoder")),
-        "graph": False,
-        "batch_size": 0,
-        "attention": {"requested": None, "vision": {}, "prefill": {}, "decode": {}},
-        "kernels": {},
-        "reused_features": 0,
-        "reused_tokens": 0,
-        "seconds": dict.fromkeys(("prepare", "vision", "prefill", "setup", "decode", "total"), 0.0),
-        "tokens_per_second": 0.0,
-    }
-
-
 def _restore(flags: argparse.Namespace) -> int:
     from .engine.tasks.dataset_history import History
 
     history = History(Dataset(flags.folder))
     undo = history.last()
-    _say(printable(f"Undoing {undo}.", ""))
+    say(printable(f"Undoing {undo}.", ""))
     result = history.restore(undo)
     for line in (*(f"{caption} was edited since, and stays." for caption in result.changed_since), *result.failed):
-        _say(printable(line, ""))
+        say(printable(line, ""))
     print(result)
     return int(bool(result.failed))
 
@@ -203,7 +189,7 @@ def _question(flags: argparse.Namespace) -> Request:
             raise FoveaError(f"The schema {flags.json_schema} is empty. Write a JSON Schema in it.")
     custom = flags.sampling == "custom" or getattr(flags, "target", None)
     if not custom and any(values[name] != getattr(Request, name) for name in CUSTOM_SAMPLING):
-        _say("--temperature and its like have no effect without --sampling custom.")
+        say("--temperature and its like have no effect without --sampling custom.")
     return Request(**values)
 
 
@@ -219,7 +205,7 @@ def _check_report_file(file: Path | None) -> None:
 
 def _conclude(report: dict[str, Any], flags: argparse.Namespace) -> None:
     for note in report["notes"]:
-        _say(note)
+        say(note)
     if flags.report:
         try:
             flags.report.write_text(_as_json(report) + "\n", "utf-8", "backslashreplace")
@@ -229,7 +215,3 @@ def _conclude(report: dict[str, Any], flags: argparse.Namespace) -> None:
 
 def _as_json(value: dict[str, Any]) -> str:
     return printable(json.dumps(value, indent=2, ensure_ascii=False))
-
-
-def _say(text: str) -> None:
-    print(f"fovea: {printable(text)}", file=sys.stderr)

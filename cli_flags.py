@@ -40,6 +40,10 @@ def parser() -> argparse.ArgumentParser:
     lines_flag(caption, "redo_if", "of the files that have a caption, do those whose caption has this phrase")
     choice(caption, "line_breaks", CHOICES["line_breaks"], "auto joins an answer's lines, except for OCR and JSON")
     choice(caption, "export", CHOICES["export"], "also list all captions in one file, for Hugging Face datasets")
+    caption.add_argument("--shard", metavar="I/N", help="do one of N parts of the folder; I counts from 0")
+    caption.add_argument(
+        "--ray", nargs="?", const="local", metavar="ADDRESS", help="use every GPU of this machine, or of a Ray cluster"
+    )
 
     restore = commands.add_parser("restore", help="undo the last run in a folder; repeat it to go further back")
     restore.add_argument("folder", type=_path, metavar="FOLDER")

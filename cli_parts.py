@@ -3,7 +3,8 @@
 import argparse
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from .printable import printable
@@ -29,6 +30,10 @@ class _Lines(argparse.Action):
         setattr(flags, self.dest, f"{getattr(flags, self.dest)}\n{typed}".removeprefix("\n"))
 
 
+def say(text: str) -> None:
+    print(f"fovea: {printable(text)}", file=sys.stderr)
+
+
 class Status:
     """One line that is rewritten on a terminal, and a line now and then in a log."""
 
@@ -39,6 +44,14 @@ class Status:
 
     def due(self) -> bool:
         return time.monotonic() >= self._due
+
+    @contextmanager
+    def following(self, text: Callable[[], str]) -> Iterator[Callable[..., None]]:
+        """Gives a function that may be called as often as there is news. The last state is always shown."""
+        try:
+            yield lambda *_: self.show(text(), last=False) if self.due() else None
+        finally:
+            self.show(text(), last=True)
 
     def show(self, text: str, last: bool) -> None:
         live, text = sys.stderr.isatty(), printable(text, "")

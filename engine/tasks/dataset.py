@@ -44,6 +44,19 @@ def caption_folder(
     return Captioning(survey).run(vlm, progress, watch)
 
 
+def check_question(vlm: Vlm, template: Request) -> None:
+    """A bad schema or a model that cannot see is said once, not blamed on every file."""
+    vlm.prompter.build(replace(template, images=(Image.new("RGB", (64, 64)),)))
+
+
+def status_line(tally: Tally, separator: str, seconds_left: float | None, is_upper_bound: bool = False) -> str:
+    """Such as "12 of 300, 0:01:30 left"."""
+    count = f"{tally.done:,} of {len(tally.survey.pending):,}"
+    if seconds_left is None:
+        return count
+    return f"{count}{separator}{'at most ' * is_upper_bound}{timedelta(seconds=round(seconds_left))} left"
+
+
 class Captioning:
     """One process's pass over a survey. `tally`, `pace` and `latest` may be read while it runs."""
 
@@ -61,8 +74,7 @@ class Captioning:
         except BaseException:
             self._stopped = True
             raise
-        folder = self.tally.conclude()
-        return report | folder | {"notes": report["notes"] + folder["notes"]}
+        return self.tally.completed(report)
 
     def _answer(self, vlm: Vlm, progress: Progress | None, watch: Watch | None) -> dict[str, Any]:
         survey, jobs = self.survey, self.survey.pending
@@ -74,8 +86,7 @@ class Captioning:
             if watch:
                 watch(index, answer)
 
-        # A bad schema or a model that cannot see is said once, not blamed on every file.
-        vlm.prompter.build(replace(survey.template, images=(Image.new("RGB", (64, 64)),)))
+        check_question(vlm, survey.template)
         requests, batch_size = map(survey.request, jobs), survey.options.batch_size
         run = vlm.run(requests, count=len(jobs), batch_size=batch_size, watch=follow, reuse_features=False)
         writes: deque[Future[None]] = deque()
@@ -92,12 +103,9 @@ class Captioning:
         return report
 
     def status(self, separator: str) -> str:
-        """Such as "12 of 300, 0:01:30 left". Call it from `watch`, or after the run."""
-        count, pace = f"{self.tally.done:,} of {len(self.survey.pending):,}", self.pace
-        if self._stopped or not pace.is_measured:
-            return count
-        bound = "at most " if pace.is_upper_bound else ""
-        return f"{count}{separator}{bound}{timedelta(seconds=round(pace.seconds_left()))} left"
+        """Call it from `watch`, or after the run."""
+        known = self.pace.is_measured and not self._stopped
+        return status_line(self.tally, separator, self.pace.seconds_left() if known else None, self.pace.is_upper_bound)
 
     def _write(self, job: Job, reply: Reply | FoveaError, seconds_left: float, progress: Progress | None) -> None:
         if self._failure:

@@ -9,7 +9,7 @@ from .dataset_files import caption_text, version_of
 from .dataset_history import ADDING, Change, ChangedMeanwhile, History
 from .dataset_marks import Mark, set_marks
 from .dataset_store import DiskError
-from .dataset_survey import Job, Survey
+from .dataset_survey import Job, Survey, placeholders
 from .dataset_text import compose, filled
 
 
@@ -45,15 +45,18 @@ def commit(survey: Survey, job: Job, reply: Reply | FoveaError) -> Outcome:
     return Outcome(job, "written", text, truncated, version == job.version)
 
 
-def _caption(survey: Survey, job: Job, reply: Reply) -> str:
+def answer_of(reply: Reply) -> str:
     if not reply.text.strip():
         if reply.finish_reason == "length":
             raise FoveaError("max_tokens ran out before the answer began. Raise it, or set a thinking_budget.")
         raise FoveaError("The model gave an empty answer. Try another prompt or seed.")
-    options, values = survey.options, survey.values(job)
+    return reply.text
+
+
+def _caption(survey: Survey, job: Job, reply: Reply) -> str:
+    answer, options = answer_of(reply), survey.options
+    values = placeholders(survey.dataset.root, job.file, job.old_caption)
     old = caption_text(job.caption, survey.dataset.read(job.caption)) if options.existing in ADDING else ""
     prefix, suffix = filled(options.prefix, values), filled(options.suffix, values)
     check_characters(prefix + suffix)
-    return compose(
-        reply.text, old, existing=options.existing, prefix=prefix, suffix=suffix, keep_lines=survey.keep_lines
-    )
+    return compose(answer, old, existing=options.existing, prefix=prefix, suffix=suffix, keep_lines=survey.keep_lines)

@@ -25,7 +25,14 @@ def captioned(dataset: Dataset, wanted: Callable[[str], bool], unread: list[str]
 
 def export(dataset: Dataset) -> dict[str, list[str]]:
     """Lists every captioned file, whatever the run chose. Returns the files that are left out, by the reason."""
-    store, path = Store(dataset.root), dataset.root / EXPORT
+    store = Store(dataset.root)
+    # Shards export in turn, or the one that read first might write last. With a lock of its own, it stops no caption.
+    with store.locked("export.lock", patient=True):
+        return _export(dataset, store)
+
+
+def _export(dataset: Dataset, store: Store) -> dict[str, list[str]]:
+    path = dataset.root / EXPORT
     dataset.check_link(EXPORT)
     unread: list[str] = []
     captions = dict(captioned(dataset, lambda _: True, unread))

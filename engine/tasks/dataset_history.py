@@ -2,7 +2,7 @@
 
 A line of .fovea/history.jsonl has the `run` that it belongs to, and is one of:
     caption, old, new, time   `old` is the text, or null for no file; `new` is a version
-    ended                     the run did all its files
+    ended                     the run did all its files, or with `shard`, those of that shard
     undone                    the run's lines above this one were taken back
 """
 
@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from ...errors import FoveaError
 from .dataset_files import CAPTION_ENDINGS, MAX_CAPTION_BYTES, Dataset, version_of
+from .dataset_shard import Shard
 from .dataset_store import DISK_ERRORS, Record, Store
 
 HISTORY = "history.jsonl"
@@ -91,13 +92,17 @@ class History:
         """The unfinished run with these settings, or a new one. Text that they added is never added again."""
         family = f"{existing}-{settings}-"
         ended: set[str] = set()
+        shards: defaultdict[tuple[str, int], set[int]] = defaultdict(set)
         before: defaultdict[str, dict[str, str | None]] = defaultdict(dict)
         for record in self._standing():
             run = record["run"]
             if "ended" in record:
-                ended.add(run)
-                if existing not in ADDING:
-                    before.pop(run, None)
+                number, total = record.get("shard", (0, 1))
+                shards[run, total].add(number)
+                if len(shards[run, total]) == total:
+                    ended.add(run)
+                    if existing not in ADDING:
+                        before.pop(run, None)
                 continue
             if _kind(run) in _REPLACING:  # and with the old text went the work of earlier runs
                 for versions in before.values():
@@ -110,9 +115,9 @@ class History:
             return Run(name, {caption: old for versions in before.values() for caption, old in versions.items()})
         return Run(name, before[name])
 
-    def end(self, run: str) -> None:
+    def end(self, run: str, shard: Shard | None = None) -> None:
         with self.store.locked():
-            self.store.append(HISTORY, [{"run": run, "ended": True}])
+            self.store.append(HISTORY, [{"run": run, "ended": True} | ({"shard": shard} if shard else {})])
 
     def last(self) -> Undo:
         """What `restore` would take back."""

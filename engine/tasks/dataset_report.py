@@ -38,6 +38,11 @@ class Tally:
             logging.getLogger("fovea").warning("Fovea: max_tokens truncated the caption of %s", printable(file, ""))
         self.done += 1
 
+    def completed(self, report: dict[str, Any]) -> dict[str, Any]:
+        """Concludes, and adds the folder's part to the model's report."""
+        folder = self.conclude()
+        return report | folder | {"notes": report["notes"] + folder["notes"]}
+
     def conclude(self) -> dict[str, Any]:
         """The folder's part of the report. From here on, the same settings start a new run."""
         survey, history = self.survey, History(self.survey.dataset)
@@ -46,8 +51,9 @@ class Tally:
         if survey.pending:
             compact_marks(survey.dataset)
         adds_nothing = survey.options.existing in ADDING and not self.written
-        if (self.written or survey.run.before) and not (survey.beyond_limit or adds_nothing):
-            history.end(survey.run.name)
+        did_something = (self.written or survey.run.before) and not adds_nothing
+        if (did_something or survey.shard) and not survey.beyond_limit:  # a run ends only when each shard has said so
+            history.end(survey.run.name, survey.shard)
         return {
             "notes": self._notes(not_exported),
             "written": self.written,

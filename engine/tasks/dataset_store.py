@@ -32,13 +32,13 @@ class Store:
         return path
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, name: str = "lock", patient: bool = False) -> Iterator[None]:
         """Held around every write, by all threads and processes. The system releases it when its holder is killed."""
         from filelock import FileLock, Timeout  # `fovea --help` needs no library
 
         try:
-            self.path("lock").parent.mkdir(exist_ok=True)
-            with FileLock(self.path("lock"), timeout=_LOCK_SECONDS):
+            self.path(name).parent.mkdir(exist_ok=True)
+            with FileLock(self.path(name), timeout=-1 if patient else _LOCK_SECONDS):
                 yield
         except Timeout:
             raise DiskError(f"Another program has kept {self.root} locked for {_LOCK_SECONDS} s. Stop it.") from None

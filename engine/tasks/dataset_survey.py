@@ -17,6 +17,7 @@ from ..request import Request
 from .dataset_files import EXPORT, Dataset, Entry, LeftOut, about_file, caption_text, folded, version_of
 from .dataset_history import ADDING, History
 from .dataset_marks import Marks
+from .dataset_shard import Shard
 from .dataset_text import filled_request, keeps_lines, uses_old_caption
 
 CHOICES = {
@@ -62,7 +63,13 @@ class Job(NamedTuple):
 
 class Survey:
     def __init__(
-        self, folder: Path, template: Request, options: Options, model: str, allowed: Sequence[Path] | None = None
+        self,
+        folder: Path,
+        template: Request,
+        options: Options,
+        model: str,
+        allowed: Sequence[Path] | None = None,
+        shard: Shard | None = None,
     ) -> None:
         """Writes nothing. `model` is a name: with another one, a stopped run starts afresh."""
         validate(replace(template, images=(folder,)))
@@ -70,7 +77,7 @@ class Survey:
         self.template, self.options = template, replace(options, prefix=prefix, suffix=suffix)
         self.dataset = Dataset(folder, options.extension, options.recursive, allowed)
         self.keep_lines = keeps_lines(options.line_breaks, template)
-        self.wanted = _matcher(options.pattern)
+        self.wanted, self.shard = _matcher(options.pattern), shard
         self.pending: list[Job] = []
         self.skipped = 0
         self.failed: dict[str, str] = {}
@@ -91,18 +98,16 @@ class Survey:
         if self.pending and not os.access(self.dataset.root, os.W_OK):
             raise self._read_only()
 
-    def values(self, job: Job) -> dict[str, str]:
-        file = self.dataset.root / job.file
-        return {"file_name": file.stem, "folder_name": file.parent.name, "old_caption": job.old_caption}
-
     def request(self, job: Job) -> Request:
-        return about_file(filled_request(self.template, self.values(job)), self.dataset.root / job.file)
+        return request_about(self.dataset.root, self.template, job.file, job.old_caption)
 
     def _look_around(self) -> None:
         seen = matched = 0
         for entry in self.dataset.entries(self.left_out):
             seen += 1
             matched += any(map(self.wanted, (entry.file, *entry.rivals)))
+            if self.shard and not self.shard.holds(entry.file):
+                continue
             if entry.rivals:
                 clashes = entry.clashes()
                 if not entry.captioned or self.options.existing == "skip":  # else nothing says whose caption it is
@@ -165,8 +170,17 @@ class Survey:
         return _digest(model, question, options.prefix, options.suffix, self.keep_lines, self.dataset.extension)
 
     def _selection(self) -> str:
-        """Without `limit`, so that a trial on five files is the start of the whole run."""
+        """Without `limit` or the shard, so that a trial on five files, or each shard, is part of the whole run."""
         return _digest(self.options.pattern.strip(), self.options.recursive, self._phrases)[:6]
+
+
+def placeholders(root: Path, file: str, old_caption: str) -> dict[str, str]:
+    path = root / file
+    return {"file_name": path.stem, "folder_name": path.parent.name, "old_caption": old_caption}
+
+
+def request_about(root: Path, template: Request, file: str, old_caption: str) -> Request:
+    return about_file(filled_request(template, placeholders(root, file, old_caption)), root / file)
 
 
 def _digest(*values: object) -> str:

@@ -1,0 +1,74 @@
+"""For the tests and the benchmark: the pack as Ray's workers need it, and a Ray in a process of its own."""
+
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from .environment import with_path
+from .pack import ROOT, copy_pack
+
+_HOLD = """
+import sys
+from fovea_vlm.engine.tasks.ray_session import LOCAL, ray_session
+with ray_session(LOCAL) as session:
+    print(session.address_info["gcs_address"], flush=True)
+    sys.stdin.read()
+"""
+
+
+def as_installed(home: Path) -> dict[str, str]:
+    """An environment in which any process can import `fovea_vlm`, from a copy in `home`."""
+    copy_pack(home / "fovea_vlm")
+    return with_path(home, ROOT / "tools")
+
+
+@dataclass
+class LocalRay:
+    address: str
+    environment: dict[str, str]  # for a program that joins it
+    holder: psutil.Process
+
+    def processes(self) -> list[psutil.Process]:
+        return [self.holder, *self.holder.children(recursive=True)]
+
+
+@contextmanager
+def local_ray(home: Path, environment: dict[str, str]) -> Iterator[LocalRay]:
+    """Started as `fovea caption --ray` starts it."""
+    command = [sys.executable, "-c", _HOLD]
+    with subprocess.Popen(command, cwd=home, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdin and holder.stdout
+        if not (address := holder.stdout.readline().decode().strip()):
+            raise RuntimeError("Ray did not start.")
+        # Without the first, a program that joins would take 127.0.0.1 to mean this machine's outer address.
+        joining = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+        ray = LocalRay(address, environment | joining, psutil.Process(holder.pid))
+        try:
+            yield ray
+        finally:
+            processes = ray.processes()
+            holder.stdin.close()
+            if left := survivors(processes):
+                raise RuntimeError(f"Ray left processes behind: {left}")
+
+
+def survivors(processes: list[psutil.Process], seconds: int = 60) -> list[psutil.Process]:
+    """Those that do not end by themselves, which are then killed."""
+    for _ in range(10 * seconds):
+        if not (processes := list(filter(_is_alive, psutil.wait_procs(processes, 0.1)[1]))):
+            break
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    return processes
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return bool(process.status() != psutil.STATUS_ZOMBIE)  # in a container, nobody may collect orphans
+    return False
