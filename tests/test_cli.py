@@ -153,6 +153,10 @@ def test_mistakes_get_a_message_and_status_1(here, tiny, capsys, arguments, mess
         (["caption", ".", "--limit", "-1"], "limit"),
         (["caption", ".", "--extension", ".py"], "must end in"),
         (["caption", ".", "--pattern", "*.jpg"], "matches the pattern"),
+        *((["caption", ".", f"--shard={shard}"], "from 0 to N - 1") for shard in ("2/2", "0/0", "-1/2", "1", "")),
+        (["caption", ".", "--ray", "--device", "gpu:1"], "CUDA_VISIBLE_DEVICES"),
+        (["caption", ".", "--ray", "ray://127.0.0.1:10001"], "HOST:PORT"),
+        (["caption", ".", "--ray", ""], "HOST:PORT"),
         (["restore", "."], "nothing to undo"),
         (["restore", "typo"], "no folder typo"),
     ],
@@ -237,6 +241,12 @@ def test_a_missing_library_gets_a_message(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "torch", None)
     assert main(["doctor"]) == 1
     assert "Install PyTorch" in capsys.readouterr().err
+
+
+def test_without_the_extra_ray_gives_the_install_command(here, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    assert main(["caption", ".", "--ray"]) == 1
+    assert 'pip install ".[ray]"' in capsys.readouterr().err
 
 
 def test_doctor_prints_its_findings(capsys):

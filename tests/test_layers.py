@@ -80,6 +80,7 @@ def test_imports_go_one_way():
         ({"fovea_vlm", "workbench", *LAYERS}, "", ()),  # the pack's own name depends on its folder
         (COMFYUI, "", ("nodes.",)),
         ({"triton"}, "", ("kernels.triton.", "engine.diagnostics.doctor")),
+        ({"ray", "pyarrow"}, "", ("engine.tasks.ray_",)),
         ({"transformers"}, ("kernels.", "engine.decoder."), ()),
         ({"subprocess", "pip", "pickle"}, "", ()),
     ],
@@ -88,6 +89,16 @@ def test_foreign_imports_stay_where_they_belong(forbidden, within, except_in):
     files = [file for file in SOURCES if name_of(file).startswith(within) and not name_of(file).startswith(except_in)]
     assert files
     assert not {name_of(file): found for file in files if (found := packages(imports(file)[1]) & forbidden)}
+
+
+def test_no_node_can_reach_ray():
+    reached, waiting = set(), list((ROOT / "nodes").rglob("*.py"))
+    while waiting:
+        if (file := waiting.pop()) not in reached:
+            reached.add(file)
+            waiting += imports(file)[0]
+    assert ROOT / "engine" / "tasks" / "dataset.py" in reached
+    assert not [name_of(file) for file in reached if "ray" in packages(imports(file)[1])]
 
 
 def test_only_the_families_tell_models_apart():

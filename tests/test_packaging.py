@@ -23,6 +23,16 @@ def test_the_declarations_agree():
     assert PROJECT["tool"]["comfy"]["requires-comfyui"] == f">={versions.OLDEST_COMFYUI}"
 
 
+def test_ray_is_an_extra_that_the_checks_meet():
+    from importlib.metadata import version
+
+    from packaging.requirements import Requirement
+
+    (ray,) = map(Requirement, PROJECT["project"]["optional-dependencies"]["ray"])
+    assert ray.extras == {"data"} and version(ray.name) in ray.specifier
+    assert ray.name not in {Requirement(each).name for each in PROJECT["project"]["dependencies"]}
+
+
 def test_nothing_that_is_installed_asks_for_torch_or_triton():
     from importlib.metadata import requires
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -15,13 +15,11 @@ from .dataset import status_line
 from .dataset_commit import commit
 from .dataset_report import Tally
 from .dataset_survey import Survey
-from .ray_session import Workers, workers_on
+from .ray_session import workers_on
 from .ray_worker import FolderWorker
 from .reports import Report, merged
 
 if TYPE_CHECKING:
-    from collections.abc import Generator
-
     from ..vlm import Vlm
 
 _FILES_A_CALL = {True: 64, False: 8}  # one full batch, on a GPU and on the CPU
@@ -37,7 +35,7 @@ class RayCaptioning:
 
         self.survey, self.tally = survey, Tally(survey)
         workers = workers_on([node["Resources"] for node in ray.nodes() if node["Alive"]], use_gpus)
-        self.workers: Workers = workers._replace(number=min(workers.number, len(survey.pending)))
+        self.workers = workers._replace(number=min(workers.number, len(survey.pending)))
         self._seconds_left: float | None = None
 
     def run(self, load: Callable[[], Vlm], progress: Callable[[], None] = lambda: None) -> Report:
@@ -88,7 +86,8 @@ class RayCaptioning:
             ),
             num_gpus=int(workers.on_gpu),
             num_cpus=0 if workers.on_gpu else workers.threads,
-            runtime_env={"env_vars": {"OMP_NUM_THREADS": str(workers.threads)}},  # Ray's own choice for a GPU is 1
+            # Ray would leave a GPU's worker one thread, and each worker's bars would break up the status line.
+            runtime_env={"env_vars": {"OMP_NUM_THREADS": str(workers.threads), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}},
         )
         try:
             for batch in answers.iter_batches(batch_size=None, prefetch_batches=0):

@@ -1,16 +1,20 @@
 """For the tests and the benchmark: the pack as Ray's workers need it, and a Ray in a process of its own."""
 
+import os
+import secrets
 import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import psutil
 
 from .environment import with_path
 from .pack import ROOT, copy_pack
+from .parity import noise
 
 _HOLD = """
 import sys
@@ -21,10 +25,13 @@ with ray_session(LOCAL) as session:
 """
 
 
-def as_installed(home: Path) -> dict[str, str]:
-    """An environment in which any process can import `fovea_vlm`, from a copy in `home`."""
-    copy_pack(home / "fovea_vlm")
-    return with_path(home, ROOT / "tools")
+@contextmanager
+def as_installed() -> Iterator[dict[str, str]]:
+    """An environment in which any process can import `fovea_vlm`, and Ray leaves no logs or token behind."""
+    with TemporaryDirectory(prefix="ray") as home:  # short, since the paths of Ray's sockets must be
+        copy_pack(Path(home, "site", "fovea_vlm"))
+        own = {"RAY_TMPDIR": home, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
+        yield with_path(Path(home, "site"), ROOT / "tools") | own
 
 
 @dataclass
@@ -38,9 +45,9 @@ class LocalRay:
 
 
 @contextmanager
-def local_ray(home: Path, environment: dict[str, str]) -> Iterator[LocalRay]:
+def local_ray(environment: dict[str, str]) -> Iterator[LocalRay]:
     """Started as `fovea caption --ray` starts it."""
-    command = [sys.executable, "-c", _HOLD]
+    command, home = [sys.executable, "-c", _HOLD], environment["RAY_TMPDIR"]
     with subprocess.Popen(command, cwd=home, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         assert holder.stdin and holder.stdout
         if not (address := holder.stdout.readline().decode().strip()):
@@ -72,3 +79,17 @@ def _is_alive(process: psutil.Process) -> bool:
     with suppress(psutil.NoSuchProcess):
         return bool(process.status() != psutil.STATUS_ZOMBIE)  # in a container, nobody may collect orphans
     return False
+
+
+def million_names(folder: Path) -> None:
+    """Hard links to a few small images, so that they cost no space."""
+    folder.mkdir()
+    for first in range(0, 1_000_000, 1000):
+        noise(64, 64, first).save(image := f"{folder}/{first:07}.png")
+        for number in range(first + 1, first + 1000):
+            os.link(image, f"{folder}/{number:07}.png")
+
+
+def peak_gib(process: psutil.Process) -> float:
+    """The most memory that it has held. Linux only."""
+    return int(Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()[0]) / 2**20
