@@ -200,11 +200,13 @@ def test_the_manuals_example(ray, model, tmp_path, kind):
         "size=8": "size=1",
     }
     if kind == "parquet":
-        changes['ray.data.read_webdataset("shards", decoder=None)'] = re.search(r"`(.*read_parquet.*?)`", manual)[1]
+        changes['ray.data.read_webdataset("/mnt/shards", decoder=None)'] = re.search(r"`(.*read_parquet.*?)`", manual)[
+            1
+        ]
     for old, new in changes.items():
         assert script.count(old) == 1
         script = script.replace(old, new)
-    environment = ray.environment | {"RAY_ADDRESS": ray.address}
+    script, environment = script.replace("/mnt", str(tmp_path)), ray.environment | {"RAY_ADDRESS": ray.address}
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True, timeout=PATIENCE)
     rows = {row["__key__"]: row for row in pyarrow.parquet.read_table(tmp_path / "captions").to_pylist()}
     expected = Captioner(model, device="cpu", preset="training_caption", **ASKED)({"image": list(images.values())})
