@@ -168,7 +168,18 @@ def _restore(flags: argparse.Namespace) -> int:
 def _doctor(flags: argparse.Namespace) -> int:
     from .engine.diagnostics.doctor import diagnose
 
+    if not flags.model and vars(flags) != vars(parser().parse_args(["doctor", f"--device={flags.device}"])):
+        raise FoveaError("--precision, --mmproj and --lora describe a model. Name it with --model.")
     findings = diagnose(flags.device)
+    if flags.model:
+        from .engine.diagnostics.model_check import examine_model
+
+        try:
+            findings["model"] = examine_model(load_model(flags))
+        except FoveaError as error:  # a model that does not load is what a bug report is about
+            say(str(error))
+            findings["model"] = {"ok": False, "model": flags.model, "error": str(error)}
+        findings["ok"] = findings["ok"] and findings["model"]["ok"]
     print(_as_json(findings))
     return int(not findings["ok"])
 

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .cli_model import add_model_flags
+from .cli_model import add_model_flags, add_weight_flags
 from .cli_parts import choice, flag, lines_flag
 from .engine.chat.presets import presets
 from .engine.request import Request
@@ -54,8 +54,8 @@ def parser() -> argparse.ArgumentParser:
         _add_question_flags(command.add_argument_group("question"))
         _add_wording_flags(command.add_argument_group("wording"))
 
-    doctor = commands.add_parser("doctor", help="check every kernel on this machine, with no model")
-    flag(doctor, "device", "auto", "auto, cpu or gpu:N")
+    doctor = commands.add_parser("doctor", help="check every kernel on this machine, and with --model, that model")
+    add_weight_flags(doctor, "")
     return top
 
 

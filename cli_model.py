@@ -14,14 +14,32 @@ if TYPE_CHECKING:
     from .engine.vlm import Vlm
 
 
+_KEYWORDS = (
+    "attention",
+    "precision",
+    "vision_attention",
+    "decoder",
+    "device",
+    "strict",
+    "mmproj",
+    "lora",
+    "lora_strength",
+)
+
+
 def add_model_flags(group: argparse._ActionsContainer) -> None:
-    flag(group, "model", DEFAULT_MODEL, "a folder, a .gguf or .safetensors file, or a hub id (owner/name[:Q4_K_M])")
+    add_weight_flags(group, DEFAULT_MODEL)
     choice(group, "attention", CHOICES, "the attention backend")
-    choice(group, "precision", PRECISIONS, "of the weights")
     choice(group, "vision_attention", ("same", *CHOICES), "another backend for the vision encoder")
     choice(group, "decoder", ("auto", "stock"), "stock is transformers' generate")
-    flag(group, "device", "auto", "auto, cpu or gpu:N")
     group.add_argument("--strict", action="store_true", help="stop where the chosen attention cannot run")
+
+
+def add_weight_flags(group: argparse._ActionsContainer, model: str) -> None:
+    """Those that decide what is loaded, and not how it runs."""
+    flag(group, "model", model, "a folder, a .gguf or .safetensors file, or a hub id (owner/name[:Q4_K_M])")
+    choice(group, "precision", PRECISIONS, "of the weights")
+    flag(group, "device", "auto", "auto, cpu or gpu:N")
     flag(group, "mmproj", "auto", "the vision encoder of a GGUF model; auto takes the one beside it")
     flag(group, "lora", "none", "a PEFT adapter's folder")
     flag(group, "lora_strength", 1.0, "1 is the adapter as it was trained")
@@ -41,15 +59,4 @@ def load_model(flags: argparse.Namespace) -> Vlm:
 
     companions = companions_named(flags.mmproj, flags.lora, flags.lora_strength)
     resolve(flags.model, check=lambda config: plan(config, flags.precision, device, None, companions), progress=show)
-    names = (
-        "attention",
-        "precision",
-        "vision_attention",
-        "decoder",
-        "device",
-        "strict",
-        "mmproj",
-        "lora",
-        "lora_strength",
-    )
-    return load(flags.model, **{name: getattr(flags, name) for name in names})
+    return load(flags.model, **{name: getattr(flags, name) for name in _KEYWORDS if name in flags})

@@ -157,6 +157,7 @@ def test_mistakes_get_a_message_and_status_1(here, tiny, capsys, arguments, mess
         (["caption", ".", "--ray", "--device", "gpu:1"], "CUDA_VISIBLE_DEVICES"),
         (["caption", ".", "--ray", "ray://127.0.0.1:10001"], "HOST:PORT"),
         (["caption", ".", "--ray", ""], "HOST:PORT"),
+        (["doctor", "--precision", "fp32"], "Name it with --model"),
         (["restore", "."], "nothing to undo"),
         (["restore", "typo"], "no folder typo"),
     ],
@@ -251,7 +252,23 @@ def test_without_the_extra_ray_gives_the_install_command(here, monkeypatch, caps
 
 def test_doctor_prints_its_findings(capsys):
     assert main(["doctor", "--device", "cpu"]) == 0
-    assert set(json.loads(capsys.readouterr().out)["checks"].values()) == {"passed"}
+    findings = json.loads(capsys.readouterr().out)
+    assert set(findings["checks"].values()) == {"passed"} and "model" not in findings
+
+
+def test_doctor_examines_a_model_after_the_machine(tiny, capsys):
+    assert main(["doctor", *tiny[:6]]) == 0
+    findings = json.loads(capsys.readouterr().out)
+    model = findings["model"]
+    assert findings["checks"] and (model["model"], model["precision"]) == (tiny[1], "fp32")
+    assert {model["runs"][f"sdpa, {decoder} decoder"]["verdict"] for decoder in ("stock", "fast")} == {"passed"}
+
+
+def test_doctor_keeps_the_machines_findings_if_the_model_does_not_load(tiny, capsys):
+    assert main(["doctor", *tiny[:6], "--lora", "./typo"]) == 1
+    findings = json.loads(capsys.readouterr().out)
+    assert not findings["ok"] and "typo" in findings["model"]["error"]
+    assert set(findings["checks"].values()) == {"passed"}
 
 
 @pytest.mark.hub

@@ -17,7 +17,6 @@ from ...errors import FoveaError
 from ..chat.presets import presets, prompt_for
 from ..limits import validate
 from ..request import Reply, Request
-from ..vlm import load
 from .dataset import check_question
 from .dataset_commit import answer_of
 from .dataset_files import about_file, is_video
@@ -40,6 +39,8 @@ class Captioner:
     def __init__(
         self, model: str | Path, *, column: str = "image", column_prefix: str = "", preset: str = "", **settings: Any
     ) -> None:
+        from ..vlm import load  # here, so that a Ray driver, which only names the class, needs no PyTorch
+
         loading = signature(load).parameters.keys() - {"model"}
         if unknown := settings.keys() - (known := loading | _QUESTION | _OPTIONS):
             raise FoveaError(f"Captioner has no setting {min(unknown)}. Choose among {', '.join(sorted(known))}.")
@@ -70,6 +71,8 @@ class Captioner:
         self.__dict__ = state | {"_lock": Lock()}
 
     def _loaded(self) -> SharedRun:
+        from ..vlm import load
+
         with self._lock:
             if self._run is None:
                 vlm = load(**self._loading)

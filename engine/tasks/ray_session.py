@@ -19,6 +19,7 @@ _ALWAYS = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }  # the second uploads the current folder
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # in spite of its name, on Linux too
+_ONE_TRY = {"RAY_NUM_REDIS_GET_RETRIES": "1"}  # by default, a mistyped address is tried for a quarter of an hour
 
 
 class Workers(NamedTuple):
@@ -41,7 +42,7 @@ def check_ray(address: str) -> None:
 @contextmanager
 def ray_session(address: str) -> Iterator[Any]:
     """For a process of its own: it sets environment variables, and Ray takes over SIGTERM."""
-    os.environ.update(_ALWAYS | (_LOOPBACK if address == LOCAL else {}))
+    os.environ.update(_ALWAYS | (_LOOPBACK if address == LOCAL else _ONE_TRY))
     import ray
 
     try:

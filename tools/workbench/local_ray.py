@@ -64,9 +64,9 @@ def local_ray(environment: dict[str, str]) -> Iterator[LocalRay]:
                 raise RuntimeError(f"Ray left processes behind: {left}")
 
 
-def survivors(processes: list[psutil.Process], seconds: int = 60) -> list[psutil.Process]:
+def survivors(processes: list[psutil.Process]) -> list[psutil.Process]:
     """Those that do not end by themselves, which are then killed."""
-    for _ in range(10 * seconds):
+    for _ in range(1800):  # after a kill, two of them take over a minute
         if not (processes := list(filter(_is_alive, psutil.wait_procs(processes, 0.1)[1]))):
             break
     for process in processes:

@@ -14,7 +14,6 @@ from PIL import Image
 from fovea_vlm import Captioner, Request, load
 from fovea_vlm.engine.runtime.context import Context
 from fovea_vlm.engine.runtime.runner import Runner
-from fovea_vlm.engine.tasks import captioner
 from fovea_vlm.engine.tasks.dataset import caption_folder
 from fovea_vlm.engine.tasks.reports import merged
 from fovea_vlm.engine.tasks.shared_run import SharedRun
@@ -36,7 +35,9 @@ def vlm():
 @pytest.fixture
 def loads(vlm, monkeypatch):
     calls = []
-    monkeypatch.setattr(captioner, "load", lambda model, *, device="auto": calls.append((model, device)) or vlm)
+    monkeypatch.setattr(
+        "fovea_vlm.engine.vlm.load", lambda model, *, device="auto": calls.append((model, device)) or vlm
+    )
     return calls
 
 

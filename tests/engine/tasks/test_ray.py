@@ -93,7 +93,7 @@ def until(found, process):
     deadline = time.monotonic() + PATIENCE
     while not (result := found()):
         assert process.poll() is None and time.monotonic() < deadline
-        time.sleep(0.1)
+        time.sleep(0.3)
     return result
 
 
@@ -175,11 +175,12 @@ def test_a_local_ray_has_no_dashboard_and_no_statistics(ray):
     assert programs["raylet"].environ()["RAY_USAGE_STATS_ENABLED"] == "0"
 
 
-@pytest.mark.parametrize("kind", ["webdataset", pytest.param("parquet", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ["webdataset", "parquet"])
 def test_the_manuals_example(ray, model, tmp_path, kind):
-    images = {"bad": b"<html>"}
+    images, asked = {"bad": b"<html>"}, ASKED | {"max_tokens": 12, "max_megapixels": 0.05}
     for seed in range(5):
-        noise(3, 2, seed).resize((32 + 32 * seed, 64)).save(file := io.BytesIO(), "JPEG")
+        noise(3, 2, seed).resize((32 + 64 * seed, 96)).save(file := io.BytesIO(), "JPEG")
         images[f"key{seed}"] = file.getvalue()
     (tmp_path / "shards").mkdir()
     for number, keys in enumerate((list(images)[:3], list(images)[3:])):
@@ -195,7 +196,7 @@ def test_the_manuals_example(ray, model, tmp_path, kind):
     manual = (ROOT / "docs" / "large-runs.md").read_text("utf-8")
     script = re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1]
     changes = {
-        '"Qwen/Qwen3-VL-4B-Instruct"': f"{str(model)!r}, **{ASKED}",
+        '"Qwen/Qwen3-VL-4B-Instruct"': f"{str(model)!r}, **{asked}",
         "num_gpus=1": "num_cpus=1",
         "size=8": "size=1",
     }
@@ -209,7 +210,7 @@ def test_the_manuals_example(ray, model, tmp_path, kind):
     script, environment = script.replace("/mnt", str(tmp_path)), ray.environment | {"RAY_ADDRESS": ray.address}
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True, timeout=PATIENCE)
     rows = {row["__key__"]: row for row in pyarrow.parquet.read_table(tmp_path / "captions").to_pylist()}
-    expected = Captioner(model, device="cpu", preset="training_caption", **ASKED)({"image": list(images.values())})
+    expected = Captioner(model, device="cpu", preset="training_caption", **asked)({"image": list(images.values())})
     assert rows.keys() == images.keys() and len(set(expected["caption"])) > 2 and rows["bad"]["error"]
     for column in ("caption", "finish_reason", "error"):
         assert [rows[key][column] for key in images] == expected[column]
