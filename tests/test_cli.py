@@ -219,6 +219,7 @@ def test_an_empty_answer_is_a_failure(here, tiny, monkeypatch, capsys):
     assert "The answer is empty" in capsys.readouterr().err
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no such file names")
 def test_control_characters_do_not_reach_the_terminal(here, tiny, monkeypatch, capsys):
     answer_with(monkeypatch, "a\x1b]0;title\x07\r\x9b\nb")
     (here / "bad\x1b[2J\n.png").touch()

@@ -48,7 +48,8 @@ class Captioner:
         validate(replace(question, images=("image",)))
         self._template = replace(question, prompt=prompt_for(preset or presets(None)[0], question.prompt, None))
         self._options = Options(**{name: value for name, value in settings.items() if name in _OPTIONS})
-        self._loading = {"model": model} | {name: value for name, value in settings.items() if name in loading}
+        self._loading: dict[str, Any] = {name: settings[name] for name in settings if name in loading}
+        self._loading["model"] = model
         self._column, self._added = column, [column_prefix + name for name in _ADDED]
         self._lock = Lock()
         self._run: SharedRun | None = None
