@@ -1,7 +1,6 @@
 """The public interface is frozen in frozen/interface.json. It may grow at its ends; nothing in it may change."""
 
 import argparse
-import dataclasses
 import inspect
 import json
 import re
@@ -12,6 +11,7 @@ import pytest
 import fovea_vlm
 from fovea_vlm.cli_flags import parser
 from fovea_vlm.engine.hub.catalogue import CATALOGUE
+from fovea_vlm.engine.vlm import Vlm
 from fovea_vlm.nodes.versions import notice_nodes
 from workbench.hosting import PACK_FOLDER
 from workbench.pack import ROOT
@@ -44,7 +44,8 @@ def test_nodes_keep_their_inputs_order_values_and_outputs(nodes):
                 assert now == kind
                 if default:
                     assert options.get("default", options.get("options", [None])[0]) == default[0], key
-                assert set(FROZEN["values"].get(key, ())) <= set(options.get("options", ())), key
+                if kind == "COMBO":
+                    assert set(FROZEN["values"][key]) <= set(options["options"]), key
         # A new required input would refuse the prompts that API users have saved.
         assert info["input_order"]["required"] == list(frozen["required"])
         outputs = zip(info["output_name"], info["output"], info["output_is_list"], strict=True)
@@ -65,13 +66,9 @@ def test_reports_keep_their_keys(flow, vlm):
 
 
 def test_python_keeps_its_names():
-    now = {
-        "load": list(inspect.signature(fovea_vlm.load).parameters),
-        "Request": [field.name for field in dataclasses.fields(fovea_vlm.Request)],
-        "Reply": [field.name for field in dataclasses.fields(fovea_vlm.Reply)],
-        "Vlm.generate": list(inspect.signature(fovea_vlm.engine.vlm.Vlm.generate).parameters),
-    }
-    assert {name: now[name][: len(frozen)] for name, frozen in FROZEN["python"].items()} == FROZEN["python"]
+    for name, frozen in FROZEN["python"].items():
+        exported = Vlm.generate if name == "Vlm.generate" else getattr(fovea_vlm, name)
+        assert list(inspect.signature(exported).parameters)[: len(frozen)] == frozen, name
 
 
 def test_the_command_keeps_its_flags():

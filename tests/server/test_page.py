@@ -73,7 +73,7 @@ def test_every_example_opens_and_runs(server, page):
 def test_workflows_saved_by_earlier_versions_mean_the_same(page, version):
     browser.open_workflow(page, json.loads((FROZEN / f"workflow-{version}.json").read_bytes()))
     then, now = json.loads((FROZEN / f"prompt-{version}.json").read_bytes()), as_sent(page)
-    assert len(now) == 6
+    assert now.keys() == {key for key, node in then.items() if node["class_type"].startswith("Fovea")}
     for key, inputs in now.items():
         assert then[key]["inputs"].items() <= inputs.items()
 
