@@ -199,7 +199,7 @@ def _notes(chosen: Plan, best: Plan | None, capacity: int) -> tuple[str, ...]:
 
 def _smaller(capacity: int) -> str:
     for name, gib in SMALLER_MODELS.items():
-        if gib * 2**30 <= capacity:
+        if int(gib * 2**30) <= capacity:
             return f"Choose a smaller model: Qwen/{name}-Instruct fits."
     return "Choose a smaller model, such as HuggingFaceTB/SmolVLM-256M-Instruct, or another device."
 

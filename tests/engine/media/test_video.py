@@ -1,4 +1,5 @@
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from io import BytesIO
 
 import av
@@ -160,7 +161,8 @@ CODECS = [
 @pytest.mark.parametrize("damaged", [15, *(pytest.param(each, marks=pytest.mark.full) for each in (12, 20))])
 @pytest.mark.parametrize(("suffix", "codec"), CODECS)
 def test_a_damaged_frame_gives_way_to_good_ones_with_their_true_times(tmp_path, suffix, codec, damaged):
-    path = film(tmp_path / f"a.{suffix}", range(41), codec=codec)
+    with ThreadPoolExecutor() as pool:  # as root, SVT-AV1 leaves its caller's thread at real-time priority
+        path = pool.submit(film, tmp_path / f"a.{suffix}", range(41), codec=codec).result()
     damage_frame(path, damaged)
     first, middle, last = numbers(clip := sample(path, 3, ROOMY))
     assert (first, last) == (0, 40) and abs(middle - 20) <= 5
