@@ -41,11 +41,11 @@ TABLES = {
     "gfx11":  _table((128, 32, 8, 1),   (64, 16, 4, 1),    (128, 16, 8, 1),   (64, 16, 4, 1, 2), (16, 16, 4, 1, 2)),
     "gfx12":  _table((128, 32, 8, 1),   (128, 32, 8, 1),   (128, 32, 8, 1),   (64, 16, 4, 1, 2), (16, 16, 4, 1, 2)),
     "sm_75":  _table((32, 32, 4, 1),    (32, 32, 4, 1),    (16, 32, 4, 1),    (16, 16, 4, 1),    (16, 16, 8, 1, 4)),
-    "sm_80":  _table((128, 64, 4, 3),   (128, 64, 8, 3),   (128, 64, 8, 3),   (128, 32, 8, 2),   (64, 32, 4, 2, 2)),
-    "sm_86":  _table((128, 64, 4, 3),   (128, 64, 8, 3),   (128, 64, 8, 2),   (64, 32, 4, 2),    (32, 16, 4, 2, 2)),
+    "sm_80":  _table((128, 64, 8, 3),   (128, 64, 8, 3),   (128, 64, 8, 3),   (128, 32, 8, 2),   (64, 32, 4, 2, 2)),
+    "sm_86":  _table((128, 64, 8, 3),   (128, 64, 8, 3),   (128, 64, 8, 2),   (64, 32, 4, 2),    (32, 16, 4, 2, 2)),
     "sm_90":  _table((64, 128, 4, 3),   (128, 64, 4, 3),   (64, 64, 4, 3),    (128, 64, 8, 2),   (128, 32, 8, 2, 2)),
     "sm_100": _table((128, 64, 4, 3),   (128, 64, 4, 3),   (128, 64, 8, 2),   (128, 64, 8, 2),   (64, 32, 8, 2, 2)),
-    "sm_120": _table((128, 64, 4, 3),   (128, 64, 8, 3),   (128, 64, 8, 2),   (64, 32, 4, 2),    (32, 16, 4, 2, 2)),
+    "sm_120": _table((128, 64, 8, 3),   (128, 64, 8, 3),   (128, 64, 8, 2),   (64, 32, 4, 2),    (32, 16, 4, 2, 2)),
 }
 _HOPPER_INT8 = _table((64, 128, 4, 2), (64, 128, 4, 2), (64, 128, 4, 2), (64, 64, 4, 2), (128, 64, 8, 2, 2))
 # fmt: on
@@ -90,6 +90,16 @@ def unsupported(gpu: Gpu, dtype: torch.dtype, head_dim: int, int8: bool = False)
 
 def tile_for(profile: Profile, head_dim: int, int8: bool) -> Tile:
     return (_HOPPER_INT8 if int8 and profile.table == "sm_90" else TABLES[profile.table])[head_dim]
+
+
+def always_masks(profile: Profile, head_dim: int) -> bool:
+    """Whether to mask every tile, and not only those at the edge of a span.
+
+    A branch between the two products hides from Triton that one feeds the other. It then splits the warps by keys as
+    well as by rows, and the softmax weights cross shared memory. Hopper's tiles are split by rows either way, and
+    NVIDIA's for wider heads are not split by rows either way, so those keep the branch.
+    """
+    return profile.table.startswith("gfx") or (profile.table != "sm_90" and head_dim <= 128)
 
 
 def step_tile(gpu: Gpu, head_bytes: int) -> tuple[int, int]:

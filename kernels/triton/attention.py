@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..profiles.attention_tiles import Profile, Tile, tile_for
+from ..profiles.attention_tiles import Profile, Tile, always_masks, tile_for
 from ..profiles.gpu import describe
 from ..reference.attention import Mask
 from .flash import Shape, flash
@@ -46,6 +46,10 @@ def for_each_row(x: Tensor | None, batch: int) -> Tensor | None:
     return (x if x.shape[0] == batch else x.expand(batch, *x.shape[1:])).contiguous()
 
 
+def spans_for(mask: Mask, batch: int, device: torch.device) -> Tensor | None:
+    return _no_spans(device) if mask.spans is None else for_each_row(mask.spans, batch)
+
+
 def split_head(dim: int, int8: bool) -> tuple[int, int]:
     """A power of two, and a tail for the rest if there is any. Matrix units take 32 bytes at a time."""
     main = 1 << (dim.bit_length() - 1)
@@ -76,7 +80,7 @@ def launch(
         ]
     else:
         sources = [x if width else None for x, width in parts]
-    spans = _no_spans(q.device) if mask.spans is None else for_each_row(mask.spans, batch)
+    spans = spans_for(mask, batch, q.device)
     out = q.new_empty((batch, queries, heads, dim))
     strides = *row_strides(q), *row_strides(k), *row_strides(v)
     flash(
@@ -96,7 +100,8 @@ def _shape(kv_heads: int, group: int, dim: int, int8: bool, tile: Tile, profile:
     (main, tail), (_, key_tail) = split_head(dim, False), split_head(dim, int8)
     ahead = tail > 0 and not int8 and profile == Profile("sm_90", descriptors=True)
     widths = dim, main, tail, main + key_tail if int8 else dim, key_tail, main // tile.value_parts
-    return Shape(kv_heads, group, *widths, tile.rows, tile.keys, profile.descriptors, ahead, early)
+    ways = profile.descriptors, ahead, early, always_masks(profile, dim)
+    return Shape(kv_heads, group, *widths, tile.rows, tile.keys, *ways)
 
 
 @cache

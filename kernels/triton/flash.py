@@ -33,6 +33,7 @@ class Shape:
     # Start each tile's main product at the end of the tile before. Hopper then waits once a tile, for the tail's.
     ahead: bool
     early: bool  # launched while the kernel before it still runs
+    always_masks: bool  # also the tiles that every row sees whole
 
 
 @triton.jit
@@ -172,7 +173,7 @@ def flash(
         if open_keys is not None:
             is_open = tl.load(open_keys + batch.to(tl.int64) * key_count + start + offsets, offsets < end - start, 0)
             scores = tl.where(is_open[None, :], scores, -float("inf"))
-        if (start < clear_begin) | (start + S.keys > clear_end):
+        if S.always_masks or (start < clear_begin) | (start + S.keys > clear_end):
             seen = (offsets[None, :] >= (first - start)[:, None]) & (offsets[None, :] < (stop - start)[:, None])
             scores = tl.where(seen, scores, -float("inf"))
         weights, shrink, top, total = absorb(scores, row_scale, top, total)

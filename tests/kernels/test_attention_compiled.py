@@ -2,6 +2,7 @@
 
 import re
 from itertools import product
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -139,6 +140,39 @@ def test_nvidia_gpus_use_their_own_instructions_and_fit(arch, dim, release):
 @cross_compiled
 def test_text_heads_fit_in_64_kb(arch, dim, release):
     assert flash_for(arch, dim).kernel.metadata.shared <= 65_536
+
+
+@pytest.mark.parametrize(
+    ("arch", "dim", "release"),
+    matrix(
+        [
+            *product(["gfx1201", "gfx1100", "sm_120"], [72], RELEASES),
+            *(("gfx1201", 128, "installed"), ("sm_89", 128, "oldest"), ("sm_121", 128, "oldest")),
+            ("sm_86", 64, "installed"),
+        ],
+        *(["gfx1201", "gfx1100", "sm_86", "sm_89", "sm_120"], [64, 72, 128], RELEASES),
+    )
+    + [pytest.param("gfx1201", 256, release, marks=pytest.mark.full) for release in RELEASES],
+)
+@cross_compiled
+def test_on_desktop_gpus_a_warp_keeps_its_rows_and_their_weights(arch, dim, release):
+    binary = flash_for(arch, dim)
+    assert binary.warp_splits == {(binary.kernel.metadata.num_warps, 1)}, binary.warp_splits
+    if arch.startswith("gfx"):
+        barriers = binary.in_loop("s_barrier") - binary.in_loop("s_barrier_wait")
+        assert binary.in_loop("v_wmma") and barriers <= 8, barriers
+    else:
+        # K and V are copied straight into shared memory, so nothing need be stored there.
+        assert binary.in_loop("HMMA") and not binary.in_loop("STS"), binary.in_loop("STS")
+
+
+@cross_compiled
+def test_a_branch_round_the_mask_is_seen_to_split_the_rows():
+    from fovea_vlm.kernels.triton import attention
+
+    with patch.multiple(attention, always_masks=lambda *_: False, _shape=attention._shape.__wrapped__):
+        binary = flash_for("gfx1201", 72)
+    assert (4, 2) in binary.warp_splits and binary.in_loop("s_barrier_wait") > 8
 
 
 INT8_PRODUCTS = {
