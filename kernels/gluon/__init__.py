@@ -1,0 +1,1 @@
+"""Attention kernels made for one chip each, in Triton's Gluon."""
