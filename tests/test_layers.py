@@ -79,7 +79,7 @@ def test_imports_go_one_way():
     [
         ({"fovea_vlm", "workbench", *LAYERS}, "", ()),  # the pack's own name depends on its folder
         (COMFYUI, "", ("nodes.",)),
-        ({"triton"}, "", ("kernels.triton.", "kernels.gluon.", "engine.diagnostics.doctor")),
+        ({"triton"}, "", ("kernels.triton.", "kernels.gluon.", "kernels.profiles.gpu", "engine.diagnostics.doctor")),
         ({"ray", "pyarrow"}, "", ("engine.tasks.ray_",)),
         ({"transformers"}, ("kernels.", "engine.decoder."), ()),
         ({"subprocess", "pip", "pickle"}, "", ()),
