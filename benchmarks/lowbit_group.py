@@ -1,6 +1,7 @@
 """fp8, int8 and int4 against our own bf16, and without Triton against bitsandbytes."""
 
 import gc
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -67,7 +68,7 @@ def bitsandbytes_nf4() -> dict[str, Any]:
     )
 
 
-def run() -> dict[str, Any]:
+def run() -> Iterator[dict[str, Any]]:
     raw = {precision: ours(precision) for precision in ("bf16", "fp8", "int8", "int4")}
     raw["int4_no_triton"] = without_triton("int4")
     rate = {name: each["decode"]["tokens_per_second"] for name, each in raw.items()}
@@ -81,8 +82,8 @@ def run() -> dict[str, Any]:
         "folder_12gib_images_per_second": raw["int4"]["batch_12gib"]["images_per_second"],
         "lowbit_batch_vs_bf16": raw["bf16"]["batch"]["seconds"] / slower_batch,
     }
-    print(f"lowbit, before a few minutes of writing and loading checkpoints: {ratios} from {rate}", flush=True)
-    return ratios | {
+    yield ratios | {"raw": raw}  # writing and loading the checkpoints takes a while
+    yield ratios | {
         "int4_peak_gib": load_peak_gib(full_size_checkpoint(MAIN_MODEL), "int4"),
         "int4_4b_peak_gib": load_peak_gib(full_size_checkpoint("Qwen3-VL-4B"), "int4"),
         "raw": raw,

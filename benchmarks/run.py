@@ -43,7 +43,8 @@ def named_server(text: str) -> tuple[str, str]:
 def figures(name: str, arguments: argparse.Namespace) -> Iterable[dict[str, Any]]:
     """A group's results, once or each time that they grow."""
     group = importlib.import_module(f"{name}_group")
-    return group.run(dict(arguments.rival), arguments.slots) if name == "rivals" else [group.run()]
+    found = group.run(dict(arguments.rival), arguments.slots) if name == "rivals" else group.run()
+    return [found] if isinstance(found, dict) else found
 
 
 def record(name: str, group: Callable[[], Iterable[dict[str, Any]]], results: dict[str, Any], file: Path) -> None:

@@ -90,7 +90,7 @@ class _Workgroup:
 
     def phi(self, text: str, previous: str) -> Values:
         kind, rest = typed(text)
-        sources = dict(split(pair[1:-1])[::-1] for pair in split(rest))  # type: ignore[misc]
+        sources = {label: value for value, label in (split(pair[1:-1]) for pair in split(rest))}
         return self.value(kind, sources[previous])
 
     def target(self, branch: Instruction) -> str:
