@@ -12,7 +12,7 @@ from ..profiles.gpu import describe
 from ..profiles.matmul_tiles import GemmTile, gemm_splits, gemm_tiles, partial_sums
 from .gemv import early_launch, stored_values
 from .launcher import take_turn
-from .tiles import prefetch, tile_columns, weight_tile
+from .tiles import in_tile_order, prefetch, tile_columns, weight_tile
 
 _compiled: set[Hashable] = set()
 
@@ -88,8 +88,10 @@ def _gemm(
     inputs = x + source.to(tl.int64)[None, :] * columns
     total = tl.zeros((ROWS, TOKENS), tl.float32)
     for block in range(tl.program_id(2) * share, tl.minimum((tl.program_id(2) + 1) * share, tl.cdiv(columns, BLOCK))):
-        column = block * BLOCK + tile_columns(LAYOUT, BLOCK)[:, None]
+        # AMD's compiler would load the columns one by one if they were asked for in the tile's order.
+        column = block * BLOCK + (tile_columns(LAYOUT, BLOCK) if PAIRED else tl.arange(0, BLOCK))[:, None]
         some = tl.load(inputs + column, mask=live[None, :] & (column < columns), other=0.0)
+        some = some if PAIRED else in_tile_order(some, LAYOUT)
         weights = weight_tile(values, scales, row, block * BLOCK, columns, LAYOUT, BLOCK, some.dtype, PAIRED)
         total = tl.dot(weights, some, total, input_precision="ieee")
     if chosen is None:  # noqa: SIM102

@@ -272,6 +272,16 @@ def tile_columns(LAYOUT: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def in_tile_order(x: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+    """`x[tile_columns]`, for (BLOCK, tokens)."""
+    BLOCK: tl.constexpr = x.shape[0]
+    TOKENS: tl.constexpr = x.shape[1]
+    if LAYOUT.low > 0:
+        x = tl.reshape(tl.permute(tl.reshape(x, (2, BLOCK // 64, 4, 8, TOKENS)), (2, 1, 0, 3, 4)), (BLOCK, TOKENS))
+    return x
+
+
+@triton.jit
 def weight_tile(
     values: tl.tensor,
     scales: tl.tensor,

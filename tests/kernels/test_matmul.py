@@ -213,6 +213,15 @@ def test_codes_reach_the_tensor_cores_without_being_stored_unpacked(arch, format
 
 
 @pytest.mark.xdist_group("cross_compile")
+@pytest.mark.parametrize("release", ["oldest", pytest.param("installed", marks=pytest.mark.full)])
+@cross_compiled
+def test_rdna4_loads_a_batchs_inputs_as_vectors(release):
+    for binary in compiled("gfx1201", "Q4_K", 2):
+        assert binary.in_loop("v_wmma") and binary.in_loop("scratch_") < 4
+        assert not [line for line in binary.loop if "load_u16" in line]
+
+
+@pytest.mark.xdist_group("cross_compile")
 @pytest.mark.parametrize(
     ("arch", "instruction", "release"),
     [("sm_89", "e4m3.e4m3", "oldest"), pytest.param("gfx1201", "_fp8_fp8", "oldest", marks=pytest.mark.full)],
