@@ -13,6 +13,7 @@ class Journal:
     calls: dict[Phase, Counter[str]] = field(
         default_factory=lambda: {"vision": Counter(), "prefill": Counter(), "decode": Counter()}
     )
+    designs: defaultdict[Phase, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
 
     def note(self, *texts: str) -> None:

@@ -1,5 +1,6 @@
 """Captioning a folder, through the code of the folder node."""
 
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -19,7 +20,7 @@ from workbench.parity import noise
 
 IMAGES, TOKENS = 128, 128
 _RIVAL_BATCH = 32
-_FEW = 64  # one full batch, which ten times as many are held against
+_FEW = 64  # one batch, which ten times as many are held against
 
 
 def write_images(folder: Path, count: int) -> list[Path]:
@@ -29,7 +30,7 @@ def write_images(folder: Path, count: int) -> list[Path]:
     return paths
 
 
-def caption_images(vlm: Vlm, count: int, tokens: int = TOKENS) -> dict[str, Any]:
+def caption_images(vlm: Vlm, count: int, tokens: int = TOKENS, batch_size: int = 0) -> dict[str, Any]:
     process, host_bytes = psutil.Process(), []
     with TemporaryDirectory() as folder:
         write_images(Path(folder), count)
@@ -39,6 +40,7 @@ def caption_images(vlm: Vlm, count: int, tokens: int = TOKENS) -> dict[str, Any]
             vlm,
             Path(folder),
             replace(CAPTION, images=(), max_tokens=tokens),
+            batch_size=batch_size,
             progress=lambda *_: host_bytes.append(process.memory_info().rss),
         )
         seconds = perf_counter() - started
@@ -55,7 +57,7 @@ def caption_images(vlm: Vlm, count: int, tokens: int = TOKENS) -> dict[str, Any]
 
 def warm_batch(vlm: Vlm) -> dict[str, Any]:
     error = check(vlm, rows=5)
-    caption_images(vlm, _FEW, tokens=66)  # compiles for every size of batch
+    caption_images(vlm, _FEW + 4, tokens=4)  # compiles for a large batch
     return {**caption_images(vlm, IMAGES), "error": error}
 
 
@@ -66,10 +68,9 @@ def full_batch_rate(vlm: Vlm, banned: str) -> float:
     return float([run.report(list(run.in_order()))["tokens_per_second"] for run in runs][-1])
 
 
-def run() -> dict[str, Any]:
+def run() -> Iterator[dict[str, Any]]:
     vlm = build()
     raw: dict[str, Any] = {"ours": warm_batch(vlm)}
-    raw["few"], raw["many"] = caption_images(vlm, _FEW), caption_images(vlm, 10 * _FEW)
     raw["plain_rate"], raw["banned_rate"] = full_batch_rate(vlm, ""), full_batch_rate(vlm, BANNED)
     with TemporaryDirectory() as folder:
         paths = write_images(Path(folder), _RIVAL_BATCH)
@@ -77,11 +78,13 @@ def run() -> dict[str, Any]:
         raw["one_at_a_time"] = at_its_best(partial(rival, paths[:1]), TOKENS)
         raw["stock_batch"] = at_its_best(partial(rival, paths), TOKENS, trial=8)
     each = raw["ours"]["seconds"] / IMAGES
-    return {
+    ratios = {
         "folder_images_per_second": raw["ours"]["images_per_second"],
         "batch_vs_one_at_a_time": raw["one_at_a_time"]["seconds"] / each,
         "batch_vs_stock_batch": raw["stock_batch"]["seconds"] / _RIVAL_BATCH / each,
         "banned_share_of_batch_decode": raw["banned_rate"] / raw["plain_rate"],
-        "tenfold": {key: raw["many"][key] / raw["few"][key] for key in ("seconds", "peak_vram_gib", "peak_host_gib")},
-        "raw": raw,
     }
+    yield ratios | {"raw": raw}
+    raw["few"], raw["many"] = (caption_images(vlm, count, batch_size=_FEW) for count in (_FEW, 10 * _FEW))
+    tenfold = {key: raw["many"][key] / raw["few"][key] for key in ("seconds", "peak_vram_gib", "peak_host_gib")}
+    yield ratios | {"tenfold": tenfold, "raw": raw}

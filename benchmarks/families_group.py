@@ -1,5 +1,6 @@
 """Decoding, and the first token, in every family."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -8,12 +9,12 @@ from subject import CAPTION, build, check, decoding, first_token, limit, typical
 
 # Layers, where a model is cut in depth to build quickly.
 RELEASES = {
+    "gemma-4-E4B": None,
     "Qwen2.5-VL-3B": None,
     "Qwen3-VL-4B": None,
     "Qwen3-VL-30B-A3B": 24,
     "Qwen3.5-4B": None,
     "gemma-3-4b": None,
-    "gemma-4-E4B": None,
     "gemma-4-26B-A4B": 18,
 }
 _RIVAL_TOKENS = 16  # it is bound by the host, so its rate does not depend on the length
@@ -36,8 +37,14 @@ def measure(release: str) -> dict[str, Any]:
     }
 
 
-def run() -> dict[str, Any]:
-    raw = {release: measure(release) for release in RELEASES}
+def run() -> Iterator[dict[str, Any]]:
+    raw: dict[str, Any] = {}
+    for release in RELEASES:
+        raw[release] = measure(release)
+        yield _summary(raw)
+
+
+def _summary(raw: dict[str, Any]) -> dict[str, Any]:
     gemma = raw["gemma-4-E4B"]
     ratios = {
         name: each["ours"]["tokens_per_second"] / each["stock"]["tokens_per_second"] for name, each in raw.items()
@@ -46,11 +53,11 @@ def run() -> dict[str, Any]:
         name: each["stock_first_token"]["first_token"] / each["ours_first_token"]["first_token"]
         for name, each in raw.items()
     }
-    return {
-        "worst_family_first_token_vs_stock": min(leads.values()),
+    found = {
         "family_first_token_vs_stock": leads,
         "gemma_decode_share_of_limit": gemma["ours"]["tokens_per_second"] / gemma["limit"],
-        "worst_family_vs_stock": min(ratios.values()),
         "family_vs_stock": ratios,
         "raw": raw,
     }
+    worst = {"worst_family_first_token_vs_stock": min(leads.values()), "worst_family_vs_stock": min(ratios.values())}
+    return found | worst if len(raw) == len(RELEASES) else found

@@ -17,7 +17,7 @@ from fovea_vlm.kernels.profiles.gpu import describe
 from fovea_vlm.kernels.reference.attention import Mask, attend
 from fovea_vlm.kernels.reference.decode_attention import decode_attention, scratch_for
 from fovea_vlm.kernels.reference.rope import qk_rope
-from fovea_vlm.patches.attention.contract import LONG_TEXT, LONG_VISION, AttentionCall, Operands
+from fovea_vlm.patches.attention.contract import LONG_TEXT, LONG_VISION, MANY_KEYS, AttentionCall, Operands
 from fovea_vlm.patches.attention.masks import CAUSAL, OPEN
 from fovea_vlm.patches.attention.selector import Selector, all_backends
 from workbench.attention_cases import Cases, error
@@ -75,11 +75,16 @@ def _prefill(heads: int, kv_heads: int, dim: int, length: int) -> Times:
     phase: Any = "prefill" if causal else "vision"
     sight, long = (CAUSAL, length >= LONG_TEXT) if causal else (OPEN, length >= LONG_VISION)
     call = AttentionCall(describe(DEVICE), phase, DTYPE, heads, kv_heads, dim, sight.kind, long=long)
+    call = call._replace(many_keys=length >= MANY_KEYS)
     operands, backends = Operands(q, k, v, scale, sight), all_backends()
     runs: dict[str, Callable[[], Tensor]] = {
         **{name: partial(rival, q, k, v) for name, rival in _sdpa_rivals(dim, causal).items()},
-        **{name: partial(backends[name].run, call, operands) for name in ("blackwell_fmha", *_ALSO.get(dim, ()))},
-        "auto": partial(Selector("auto", Kernels(DEVICE), DTYPE, strict=True).attend, call, operands, Journal()),
+        **{name: partial(backends[name].run, call, operands) for name in _ALSO.get(dim, ())},
+        "generic": partial(backends["blackwell_fmha"].run, call, operands),
+        **{
+            choice: partial(Selector(choice, Kernels(DEVICE), DTYPE, strict=True).attend, call, operands, Journal())
+            for choice in ("blackwell_fmha", "auto")
+        },
     }
     if dim == 128:
         spare = k.clone()  # the package overwrites K
@@ -163,7 +168,10 @@ def run() -> dict[str, Any]:
     def against_sdpa(times: Times) -> float:
         return min(times[name] for name in ("efficient", "math", "sdpa") if name in times) / times["blackwell_fmha"]
 
+    wide = raw["causal 16/8x256, 4096"]
     return {
+        "causal128_vs_cudnn": long["cudnn"] / long["blackwell_fmha"],
+        "causal256_vs_cudnn": wide["cudnn"] / wide["blackwell_fmha"],
         "h72_vs_cudnn": encoder["cudnn"] / min(encoder["blackwell_fmha"], encoder["rdna4_h72"]),
         "h72_pointers_vs_flash": encoder["flash"] / encoder["rdna4_h72"],
         "h512_prefill_vs_sdpa": against_sdpa(raw["causal 16/2x512, 4096"]),

@@ -12,6 +12,7 @@ from ..engine.hub.catalogue import CATALOGUE, DEFAULT_MODEL
 from ..engine.hub.model_files import kind_of, local_files
 from ..engine.loading.precision_names import PRECISIONS
 from ..errors import FoveaError
+from ..garbage import collector_paused
 from ..patches.attention.names import CHOICES
 from .comfy_internals import (
     capacity,
@@ -161,12 +162,13 @@ class FoveaLoadModel(io.ComfyNode):
     ) -> io.NodeOutput:
         if problem := library_problem():
             raise FoveaError(problem)
-        from ..engine.hub import resolve as hub
-        from ..engine.loading.devices import resolve_device
-        from ..engine.loading.formats import companions_named
-        from ..engine.loading.load import load_weights
-        from ..engine.loading.precision import plan
-        from ..engine.vlm import Vlm
+        with collector_paused():
+            from ..engine.hub import resolve as hub
+            from ..engine.loading.devices import resolve_device
+            from ..engine.loading.formats import companions_named
+            from ..engine.loading.load import load_weights
+            from ..engine.loading.precision import plan
+            from ..engine.vlm import Vlm
 
         name = text_of("hub_id", hub_id).strip() or text_of("model", model)
         choice = name, mmproj, lora

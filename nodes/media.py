@@ -12,6 +12,8 @@ from PIL import Image
 from ..engine.request import Audio, Clip, VideoFile
 from ..errors import FoveaError
 
+_STRIP = 16  # rows at a time, since fresh memory for a whole image costs more than the arithmetic
+
 
 class LazyImages(Sequence[Image.Image]):
     """The frames of IMAGE batches. Each is converted when it is read, so a long batch costs no memory."""
@@ -28,7 +30,9 @@ class LazyImages(Sequence[Image.Image]):
         values = self._frames[index].detach().float().cpu().numpy()
         if np.isnan(values.max()):
             raise FoveaError("An image holds NaN in place of pixels. Mend the node that made it (often a VAE in fp16).")
-        pixels = (values * 255 + 0.5).clip(0, 255).astype(np.uint8)
+        pixels = np.empty(values.shape, np.uint8)
+        for top in range(0, len(values), _STRIP):
+            pixels[top : top + _STRIP] = (values[top : top + _STRIP] * 255 + 0.5).clip(0, 255)
         return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
 
 

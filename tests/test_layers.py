@@ -82,7 +82,8 @@ def test_imports_go_one_way():
         ({"triton"}, "", ("kernels.triton.", "kernels.gluon.", "kernels.profiles.gpu", "engine.diagnostics.doctor")),
         ({"ray", "pyarrow"}, "", ("engine.tasks.ray_",)),
         ({"transformers"}, ("kernels.", "engine.decoder."), ()),
-        ({"subprocess", "pip", "pickle"}, "", ()),
+        ({"pip", "pickle"}, "", ()),
+        ({"subprocess"}, "", ("kernels.gluon.fmha.trial",)),
     ],
 )
 def test_foreign_imports_stay_where_they_belong(forbidden, within, except_in):

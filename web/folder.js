@@ -17,7 +17,7 @@ class Latest {
     this.list = element("div", "fovea-latest");
     this.tool = element("div", "");
     const review = button("Review captions", "Read, search and edit this folder's captions", () => this.use(openGallery));
-    this.undo = button("Undo last run", "Bring back the captions from before", () => this.use((dataset) => this.askToUndo(dataset)));
+    this.undo = button("Undo last change", "Take back the last run, edit or replacement", () => this.use((dataset) => this.askToUndo(dataset)));
     const buttons = row("fovea-row", review, this.undo, foldAdvancedInputs(node));
     addView(node, "fovea_latest", row("fovea-dataset", this.list, this.tool, buttons), 240);
     node.setSize([node.size[0], node.computeSize()[1]]);

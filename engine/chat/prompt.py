@@ -146,7 +146,10 @@ class Prompter:
         validate(request)
         for question in _questions(request):
             if not self._sees and (question.images or question.video is not None):
-                raise FoveaError("This model reads only text. Remove the images or video, or load a vision model.")
+                raise FoveaError(
+                    "This model reads only text. Remove the images or video, or load a vision model. "
+                    "A GGUF model sees only with a whole mmproj file beside it."
+                )
             if not self._hears and question.audio is not None:
                 raise FoveaError("This model cannot hear. Remove the audio, or load Gemma 4 E2B, E4B or 12B.")
         if self._family.needs_image and (not request.images or request.video is not None):

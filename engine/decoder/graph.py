@@ -1,11 +1,12 @@
 """CUDA graph capture that is safe inside ComfyUI."""
 
-import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 
 import torch
+
+from ...garbage import collector_paused
 
 Replay = Callable[[], None]
 Work = Callable[[Callable[[], None]], None]  # it is given what splits its graph
@@ -21,14 +22,10 @@ def _side_stream(device: int) -> torch.cuda.Stream:
 def _aside() -> Iterator[None]:
     stream = _side_stream(torch.cuda.current_device())
     stream.wait_stream(torch.cuda.current_stream())
-    collecting = gc.isenabled()
-    gc.disable()  # destroying some older graph in the middle would break the capture
     try:
-        with torch.cuda.stream(stream):
+        with collector_paused(), torch.cuda.stream(stream):  # destroying some older graph would break the capture
             yield
     finally:
-        if collecting:
-            gc.enable()
         torch.cuda.current_stream().wait_stream(stream)
 
 

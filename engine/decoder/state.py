@@ -20,6 +20,7 @@ from .token_list import IDS, LAST, LIVE, POSITIONS, ROWS, WINDOWS, AnswerToken, 
 
 _TOKEN_BLOCK = 64
 _OUTRUNS_THE_HOST = 12e9  # tokens times width squared: such a layer takes an H100 twice as long as its launches
+_PATIENT_STEPS = 16  # a capture takes as long as ten steps, and a smaller graph saves only a part of each
 
 
 def token_bucket(tokens: int) -> int:
@@ -56,6 +57,11 @@ class DecodeState:
         self.problem: str | None = None
         self.graphs: dict[int, graph.Replay] = {}  # by rows, for steps of answers alone
         self.prompt_graphs: dict[int, Callable[[Step], None] | None] = {}  # by tokens; None after the first use
+        self.restart()
+
+    def restart(self) -> None:
+        """Which graph serves a step sways its rounding, so that must not depend on earlier runs."""
+        self._serving, self._oversized_steps = self.rows, 0
 
     @property
     def nbytes(self) -> int:
@@ -76,6 +82,7 @@ class DecodeState:
         """One step. `drawn` has a token for each row. Each answer, and each prompt that ends, gets its `logits`."""
         rows = self.row_bucket(max((answer.row + 1 for answer in answers), default=0))
         if not chunks:
+            rows = self._rows_to_run(rows)
             self._prepare_graph(rows)
             self._fill(drawn, rows, rows, answers, ())
             self.graphs.get(rows, lambda: self._answer(rows))()
@@ -100,6 +107,15 @@ class DecodeState:
         self.cache.move(source, target)
         self.logits[target] = self.logits[source]
 
+    def _rows_to_run(self, needed: int) -> int:
+        """A batch that drains goes to a smaller graph once that would have done for a while."""
+        self._oversized_steps = self._oversized_steps + 1 if needed < self._serving else 0
+        if needed > self._serving:
+            self._serving = self.rows
+        elif self._oversized_steps > _PATIENT_STEPS:
+            self._serving, self._oversized_steps = needed, 0
+        return self._serving
+
     def _fill(
         self, drawn: Tensor | None, tokens: int, rows: int, answers: Sequence[AnswerToken], chunks: Sequence[Chunk]
     ) -> list[Segment]:
@@ -109,7 +125,7 @@ class DecodeState:
         self._table[:, : table.shape[1]] = upload(torch.from_numpy(table), device)
         ids, inputs = self._table[IDS, :tokens], self._inputs[:, :tokens]
         if drawn is not None and rows:
-            ids[:rows] = drawn[:rows]
+            ids[: min(rows, len(drawn))] = drawn[:rows]
         inputs[0] = self.decoder.embed(ids)
         if chunks and len(inputs) > 1:
             inputs[1:].zero_()
@@ -162,7 +178,8 @@ class DecodeState:
         """A size is captured when it comes a second time, since a capture takes longer than it saves."""
         if not (self.captures and self.captures_prompts and not self.kernels.problems):
             return self.decoder
-        if step.tokens * self.decoder.head.columns**2 >= _OUTRUNS_THE_HOST:
+        # In a batch, the threads that read the next files take half of the host's time.
+        if step.tokens * self.decoder.head.columns**2 >= _OUTRUNS_THE_HOST * min(self.rows, 2):
             return self.decoder
         if step.tokens not in self.prompt_graphs:
             self.prompt_graphs[step.tokens] = None

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import nullcontext
 from importlib import import_module
+from itertools import product
 from pkgutil import iter_modules
 from typing import Any
 
@@ -12,6 +13,7 @@ from ...kernels import samples
 from ...kernels.dispatch import mismatch
 from ...kernels.profiles.gpu import Gpu, describe, triton_problem
 from ...patches.attention.contract import AttentionCall
+from ...patches.attention.designs import all_designs
 from ...patches.attention.priority import EAGER, H72, SDPA, SPLIT_KV
 from ...patches.attention.selector import all_backends
 from ...patches.attention.trials import check_backend
@@ -34,6 +36,7 @@ def diagnose(device: str = "auto") -> dict[str, Any]:
         if no_triton:
             skipped["Triton kernels"] = no_triton
         else:
+            checks += _design_checks(place, dtype)
             checks += _operation_checks(place, dtype)
     return {
         "ok": not any(problem for _, problem in checks),
@@ -69,8 +72,18 @@ def _backend_checks(device: torch.device, dtype: torch.dtype, skipped: dict[str,
         if not taken:
             skipped[name] = str(backend.declines(calls[0]))
         for call in taken:
-            shape = f"{call.heads}/{call.kv_heads} x {call.head_dim}"
-            yield f"{name}: {call.phase}, {shape}, mask {call.mask}", check_backend(backend, call, device)
+            yield f"{name}: {_described(call)}", check_backend(backend, call, device)
+
+
+def _design_checks(device: torch.device, dtype: torch.dtype) -> Iterator[Check]:
+    for design, call in product(all_designs(), _typical_calls(describe(device), dtype)):
+        if not call.one_query and design.suits(call._replace(many_keys=True)) and not design.declines(call):
+            problem = design.obstacle(call, device, again=True) or check_backend(design, call, device)
+            yield f"{design.name}, {design.design} design: {_described(call)}", problem
+
+
+def _described(call: AttentionCall) -> str:
+    return f"{call.phase}, {call.heads}/{call.kv_heads} x {call.head_dim}, mask {call.mask}"
 
 
 def _operation_checks(device: torch.device, dtype: torch.dtype) -> Iterator[Check]:

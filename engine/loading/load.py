@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from ...errors import FoveaError
+from ...garbage import collector_paused
 from ...kernels.profiles.gpu import describe, is_out_of_memory
 from .formats import ALONE, Companions, open_source
 from .precision import Plan, plan_for
@@ -42,12 +43,13 @@ def load_weights(
     resolved = (*identity, chosen.precision, chosen.dtype)
     weights = _loaded.get(resolved)
     if weights is None:
-        processor = source.processor()
+        with collector_paused():
+            processor = source.processor()
         if make_room and device.type != "cpu":
             make_room(chosen.needs)
         model, notes = _load_model(source, chosen, device, watch or (lambda: None))
         weights = Weights(model, processor, name=name, precision=chosen.precision, device=device, notes=notes)
-        if companions.lora:
+        if companions.lora and companions.lora_strength:
             weights.lora = f" + {companions.lora} x {companions.lora_strength:g}"
         weights.to_device()
     _loaded[resolved] = _loaded[(*identity, precision)] = weights

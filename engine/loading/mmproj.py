@@ -41,7 +41,7 @@ def pair(path: Path, model: Header, chosen: Path | None) -> Pair:
     fits = dict(_neighbours(path, model, seeing))
     if not (fitting := {file.name: (file, fit) for file, fit in fits.items() if not isinstance(fit, str)}):
         reasons = "".join(f" {file.name} does not fit: {fit}." for file, fit in list(fits.items())[:3])
-        note = f"No mmproj for {path.name} lies beside it, so it answers text only. For images, put one there.{reasons}"
+        note = f"No mmproj beside {path.name} fits it, so it answers text only.{reasons} For images, put its own there."
         return Pair(blueprints[0], note=note)
     if (name := best_mmproj(path.name, fitting)) is None:
         raise FoveaError(

@@ -14,6 +14,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from ...errors import FoveaError
 from ...kernels.dispatch import Kernels
 from ...kernels.transfer import upload
+from ...patches.quantised.matrices import join_weights
 from ...patches.quantised.quantise import install, quantise
 from ...patches.quantised.weights import HostTable, QuantisedWeight
 from ...patches.transformers_internals import ConversionOps
@@ -21,6 +22,8 @@ from .precision import Plan
 from .source import Quantised, Stored, Tensors
 
 _CPU = torch.device("cpu")
+# The projections that the fast decoder runs as one matrix.
+_JOINED = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("in_proj_qkv", "in_proj_z")
 
 
 class _Stopped(BaseException):
@@ -41,11 +44,18 @@ class _Placer(ConversionOps):
         self.kernels = Kernels(device) if plan.bits or plan.kept else None
         self.shapes: dict[str, torch.Size] = {}
         self.large: set[str] = set()
+        self._groups: dict[str, list[str]] = {}  # for each of the _JOINED weights, the names of all in its matrix
+        self._unjoined: dict[str, Any] = {}
 
-    def survey(self, model: nn.Module) -> None:
+    def survey(self, model: Any) -> None:
         self.shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
         weights = model.named_parameters(remove_duplicate=False)
         self.large = {name for name, weight in weights if weight.ndim >= 2 and weight.dtype == self.plan.dtype}
+        language = set(model.get_decoder().modules())
+        for parent in (name for name, module in model.named_modules() if module in language):
+            for members in _JOINED:
+                group = [name for member in members if (name := f"{parent}.{member}.weight") in self.large]
+                self._groups |= dict.fromkeys(group, group)
 
     def read(self, key: str) -> Tensor:
         self.watch()
@@ -63,7 +73,8 @@ class _Placer(ConversionOps):
 
     def convert(self, input_dict: dict[str, Any], *_: Any, **__: Any) -> dict[str, Any]:
         try:
-            return {name: self._place(name, v[0] if isinstance(v, list) else v) for name, v in input_dict.items()}
+            placed = {name: self._place(name, v[0] if isinstance(v, list) else v) for name, v in input_dict.items()}
+            return {name: self._join(name, tensor) for name, tensor in placed.items()}
         except Exception as error:
             raise _Stopped(error) from None
 
@@ -73,6 +84,16 @@ class _Placer(ConversionOps):
                 f"The checkpoint's {name} has shape {tuple(shape)}, and its config.json calls for "
                 f"{tuple(self.shapes[name])}. They belong to different models: download it again."
             )
+
+    def _join(self, name: str, tensor: Tensor) -> Tensor:
+        """Now, the next layer fills the holes that this leaves. Later, ComfyUI's allocator would lose a GiB to them."""
+        if name not in self._groups:
+            return tensor
+        parameter = tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, requires_grad=False)
+        self._unjoined[name] = getattr(parameter, "stands_for", parameter)
+        if all(member in self._unjoined for member in self._groups[name]):
+            join_weights([self._unjoined.pop(member) for member in self._groups[name]])
+        return parameter
 
     def _place(self, name: str, tensor: Tensor) -> Tensor:
         self.check_shape(name, tensor.shape)

@@ -79,8 +79,10 @@ class Generation:
         weights, decoding = context.weights, journal.seconds["decode"]
         journal.note(*weights.notes, *weights.kernels.problems)
         calls: dict[str, Any] = {phase: dict(counts) for phase, counts in journal.calls.items()}
+        calls["designs"] = {phase: dict(counts) for phase, counts in journal.designs.items()}
         report = {
             "model": weights.name,
+            "lora": weights.lora.removeprefix(" + ") or None,
             "device": describe(weights.device).name,
             "precision": weights.precision,
             **self._ran,

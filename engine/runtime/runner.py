@@ -77,6 +77,10 @@ class Runner:
         self._drawn: Tensor | None = None
         self._finite: WeakKeyDictionary[Sequence, list[Tensor]] = WeakKeyDictionary()
 
+    def rows_that_fit(self, wanted: int, capacity: int, tokens: int) -> int:
+        weights, each = self._context.weights, row_bytes(self.decoder, capacity) + 8 * self.decoder.head.rows
+        return sizing.rows_for(weights, wanted, each, sizing.step_bytes(weights, tokens))
+
     def open(self, wanted: int, capacity: int, tokens: int) -> int:
         """Make room for up to `wanted` rows and for chunks of `tokens`, and say how many rows fit."""
         weights, (spare, self._resident.spare) = self._context.weights, (self._resident.spare, None)
@@ -86,10 +90,10 @@ class Runner:
         same = spare and (spare[0], spare[1].rows, spare[1].capacity) == (self._names, wanted, capacity)
         if spare and same and spare[1].tokens >= tokens + wanted:
             _, self.state, self._sampler = spare
+            self.state.restart()
         else:
             del spare  # before its successor is allocated
-            each = row_bytes(self.decoder, capacity) + 8 * self.decoder.head.rows
-            rows = sizing.rows_for(weights, wanted, each, sizing.step_bytes(weights, tokens))
+            rows = self.rows_that_fit(wanted, capacity, tokens)
             self.state = DecodeState(self.decoder, weights.kernels, self._attend, rows, capacity, tokens + rows)
             if not weights.allows_graphs:
                 self.state.captures = self.state.captures_prompts = False

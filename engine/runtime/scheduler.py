@@ -13,6 +13,9 @@ from .sequence import MOST_CHUNK_TOKENS, Sequence
 
 # A step this full is at the speed of the arithmetic. More steps give the answers more tokens on the way.
 STEP_TOKENS = 1280
+# A large GPU ends such a step before the host has launched the next, so a large batch with room to spare takes more.
+LARGE_STEP_TOKENS = 4352
+_LARGE_BATCH = 16
 _SMALL_IN_A_ROW = 8  # after so many, the room that a large request took is shared out again
 
 
@@ -26,6 +29,7 @@ class Scheduler:
         self._done: deque[Outcome] = deque()
         self._neighbours: deque[Sequence] = deque(maxlen=2)  # the last to be admitted
         self._capacity = self._small = self.rows = 0
+        self._step_tokens = STEP_TOKENS
 
     def __iter__(self) -> Iterator[Outcome]:
         while self._running or self._context.peek(self._queue):
@@ -77,14 +81,14 @@ class Scheduler:
         waiting, tokens = deque(each for each in self._running if each.has_prompt_left), 0
         while sequence := waiting.popleft() if waiting else self._admit(tokens):
             tokens += sequence.next_stop - sequence.length
-            if chosen and tokens > STEP_TOKENS:
+            if chosen and tokens > self._step_tokens:
                 break
             chosen.append(sequence)
         return chosen
 
     def _admit(self, tokens: int) -> Sequence | None:
         # Waiting for prompts, rather than taking those that happen to be ready, keeps batches repeatable.
-        if len(self._running) == self.rows > 0 or tokens >= STEP_TOKENS or not (ahead := self._peek()):
+        if len(self._running) == self.rows > 0 or tokens >= self._step_tokens or not (ahead := self._peek()):
             return None
         job, sequence = ahead
         if isinstance(sequence, FoveaError):
@@ -140,8 +144,11 @@ class Scheduler:
         self._capacity, self._small = sizing.capacity_for(sequence.reach * 5 // 4 if outgrown else sequence.reach), 0
         wanted = self.rows = max(1, min(self._most_rows, remaining))
         tokens = sequence.longest_chunk
+        self._runner.close()
+        roomy = self._runner.rows_that_fit(wanted, self._capacity, LARGE_STEP_TOKENS) == wanted >= _LARGE_BATCH
+        self._step_tokens = LARGE_STEP_TOKENS if roomy else STEP_TOKENS
         if wanted > 1:
-            tokens = max(STEP_TOKENS, tokens, min(tokens * 5 // 4, MOST_CHUNK_TOKENS))
+            tokens = max(self._step_tokens, tokens, min(tokens * 5 // 4, MOST_CHUNK_TOKENS))
         with self._context.timed("setup"):
             self.rows = self._runner.open(wanted, self._capacity, tokens)
         if self._asked and self.rows < min(self._asked, remaining) and self._most_rows == self._wanted_rows:

@@ -9,7 +9,7 @@ import torch
 if TYPE_CHECKING:
     from ..loading.weights import Weights
 
-MOST_ROWS = 64
+MOST_ROWS = 128
 MOST_CPU_ROWS = 8
 _BLOCK = 256
 _WITH_VRAM = "cuda", "xpu"

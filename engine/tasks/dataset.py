@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from ..vlm import Vlm
 
 Progress = Callable[[int, int, float], None]  # files done, their total, and seconds left
-_MOST_UNWRITTEN = 128  # two full batches; beyond that the GPU waits for the disk
+_MOST_UNWRITTEN = 256  # two full batches; beyond that the GPU waits for the disk
 _LATEST = 6
 
 

@@ -15,7 +15,7 @@ from itertools import count
 from typing import NamedTuple
 
 from ...errors import FoveaError
-from .dataset_files import CAPTION_ENDINGS, MAX_CAPTION_BYTES, Dataset, version_of
+from .dataset_files import CAPTION_ENDINGS, EXPORT, MAX_CAPTION_BYTES, Dataset, version_of
 from .dataset_shard import Shard
 from .dataset_store import DISK_ERRORS, Record, Store
 
@@ -68,12 +68,13 @@ class Restored:
     removed: int = 0
     changed_since: list[str] = field(default_factory=list)
     failed: list[str] = field(default_factory=list)  # the reasons
+    outdates_export: bool = False
 
     def __str__(self) -> str:
         return (
             f"{self.restored} restored, {self.removed} removed, {len(self.changed_since)} left as edited since, "
             f"{len(self.failed)} failed"
-        )
+        ) + f". {EXPORT} is out of date until you export again" * self.outdates_export
 
 
 class History:
@@ -159,6 +160,7 @@ class History:
                 result.removed += 1
             else:
                 result.restored += 1
+        result.outdates_export = bool(changes) and (self.dataset.root / EXPORT).exists()
         if not errors:  # else another try goes on with the same run
             with self.store.locked():
                 self.store.append(HISTORY, [{"run": undo.run, "undone": True}], durable=True)

@@ -6,7 +6,7 @@ from typing import Any
 from ...printable import printable
 from .dataset_commit import Outcome
 from .dataset_export import export
-from .dataset_files import MASKS
+from .dataset_files import EXPORT, MASKS
 from .dataset_history import ADDING, HISTORY, History
 from .dataset_marks import compact_marks
 from .dataset_survey import Survey
@@ -87,13 +87,15 @@ class Tally:
         }
         notes = [f"{remark}: {_first_of(names)}." for remark, names in some.items() if names]
         notes += [f"{remark}: {', '.join(names)}." for remark, names in every.items() if names]
+        if survey.options.export != "none" and not survey.pending:
+            notes.append(f"There was nothing to caption. {EXPORT} is up to date.")
         if survey.resumed:
             notes.append(
                 f"Already done with these settings, and skipped: {survey.resumed:,}. To do them again, undo that run "
                 "or change a setting, such as the seed."
             )
         if survey.beyond_limit:
-            notes.append(f"Still to do, because of limit: {survey.beyond_limit:,}. Set it to 0 for all files.")
+            notes.append(f"Files left for a later run: {survey.beyond_limit:,}. Set limit to 0 to do them all.")
         return [printable(note, "") for note in notes]
 
 

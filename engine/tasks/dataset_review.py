@@ -34,8 +34,10 @@ class Replacement:
             raise FoveaError("Type the text to find.")
         check_characters(self.by)
         found = rf"(?<!\w){re.escape(self.find)}(?!\w)" if self.whole_words else re.escape(self.find)
-        if not self.by and self.find == self.find.strip(", "):  # a tag that is removed takes its comma along
-            found = rf"^{found}, *|, *{found}(?=,|\s*$)|{found}"
+        if not self.by and self.find == self.find.strip(
+            ", "
+        ):  # a removed tag takes its comma along, and a word its space
+            found = rf"^{found}, *|, *{found}(?=,|\s*$)|(?<!\S){found} +|{found}"
         return re.compile(found, 0 if self.match_case else re.IGNORECASE)
 
 

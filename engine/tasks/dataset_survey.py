@@ -121,7 +121,9 @@ class Survey:
         self.failed |= self.left_out.unlisted
         root = self.dataset.root
         if seen and not matched:
-            raise FoveaError(f"No image or video in {root} matches the pattern {self.options.pattern}. Try *.png.")
+            raise FoveaError(
+                f"No image or video in {root} matches the pattern {self.options.pattern}. Change or empty it."
+            )
         if not (seen or self.failed):
             linked = self.options.recursive
             cure = "Links to other folders are not followed." if linked else "Turn on recursive for its subfolders."

@@ -24,10 +24,10 @@ def without_a_model(model: str) -> Report:
     """Scripts find the same keys as after any other run."""
     return {
         "model": model,
-        **dict.fromkeys(("device", "precision", "decoder")),
+        **dict.fromkeys(("lora", "device", "precision", "decoder")),
         "graph": False,
         "batch_size": 0,
-        "attention": {"requested": None, "vision": {}, "prefill": {}, "decode": {}},
+        "attention": {"requested": None, "vision": {}, "prefill": {}, "decode": {}, "designs": {}},
         "kernels": {},
         "reused_features": 0,
         "reused_tokens": 0,

@@ -14,7 +14,6 @@ from .gpu import Gpu
 class GemvTile(NamedTuple):
     rows: int
     threads: int  # side by side in a row. Each reads 8 plain values at a time, or a run of codes
-    ahead: int  # such reads of a plain format that start before the input is there
 
 
 class GemmTile(NamedTuple):
@@ -48,7 +47,7 @@ def has_units_for(format: Format, gpu: Gpu) -> bool:
 
 def gemv_tile(matrix: Matrix, gpu: Gpu) -> GemvTile:
     rows, threads = _coded_gemv(matrix) if matrix.layout.low else _plain_gemv(matrix)
-    return GemvTile(rows, max(threads, lanes(gpu)), 1)
+    return GemvTile(rows, max(threads, lanes(gpu)))
 
 
 def _plain_gemv(matrix: Matrix) -> tuple[int, int]:
@@ -76,7 +75,7 @@ def gemm_tiles(matrix: Matrix, activation_bytes: int, gpu: Gpu) -> tuple[GemmTil
     if gpu.sm >= 80 and activation_bytes == 2:
         many = GemmTile(64, 64, block, 3 if block <= 128 else 2)
         if matrix.layout.low:
-            return GemmTile(16, 64, 256, 3), many
+            return GemmTile(16, 64, 256, 3, lines=4), many
         return GemmTile(16, 32, 256, 3, 2) if matrix.bits else GemmTile(16, 64, block, 4), many
     # Here both operands pass through shared memory unpacked, and there may be only 64 KiB of it.
     rows = min(64, 16384 // (block * activation_bytes))

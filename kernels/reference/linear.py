@@ -12,7 +12,8 @@ from ..formats.matrix import Matrix
 from ..formats.packing import to_fp8, to_int8
 from .activation import Activation, gated
 
-FEW_TOKENS = 128  # up to here reading the weights takes the time, and inputs are never rounded
+FEW_TOKENS = 128  # up to here reading the weights takes the time
+_FEW_FOR_FP8 = 64  # one tile of the GEMM. A second would convert every weight again
 # The columns of a token that share a scale when it is rounded; 0 for all of them.
 INPUT_GROUPS: dict[Format, int] = {"fp8": 0, "fp8_block": 0, "int8": 128}
 
@@ -23,7 +24,7 @@ def slab_weights(device: torch.device) -> int:
 
 
 def rounds(x: Tensor, matrix: Matrix) -> bool:
-    return matrix.rounds_inputs and len(x) > FEW_TOKENS
+    return matrix.rounds_inputs and len(x) > (_FEW_FOR_FP8 if matrix.format == "fp8" else FEW_TOKENS)
 
 
 def linear(x: Tensor, matrix: Matrix, out: Tensor) -> None:

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..reference.activation import Activation
-from .launcher import Launcher, take_turn
+from .launcher import Launcher, take_short_turn
 
 _BLOCK = 1024
 
@@ -35,7 +35,7 @@ def _gated(
     BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    take_turn(EARLY)
+    take_short_turn(EARLY)
     DTYPE: tl.constexpr = out.dtype.element_ty
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)

@@ -8,8 +8,9 @@ from ..profiles.attention_tiles import step_tile
 from ..profiles.gpu import describe
 from ..reference.decode_attention import MAX_SPLITS
 from .flash import load_dims
-from .launcher import Launcher
+from .launcher import Launcher, take_short_turn
 from .softmax import FLOOR, LOG2_E, absorb, normaliser
+from .tiles import prefetch
 
 _JOINED_DIMS = 32
 
@@ -33,16 +34,18 @@ def _attend_split(
     WIDTH: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    if EARLY:
-        tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
     split, splits, kv_head, row = tl.program_id(0), tl.num_programs(0), tl.program_id(1), tl.program_id(2)
+    pair = row * tl.num_programs(1) + kv_head
+    corner = pair.to(tl.int64) * slots * DIM
+    if EARLY:
+        lines = tl.minimum(split * KEYS * DIM + tl.arange(0, KEYS * WIDTH // 64) * 64, slots * DIM - 1)
+        prefetch(k_cache + corner + lines)
+        prefetch(v_cache + corner + lines)
+    take_short_turn(EARLY)
     length = tl.minimum(tl.load(lengths + row), slots)
     member = tl.arange(0, ROWS)
     live = member < GROUP
     queries = load_dims(q + row * q_row + (kv_head * GROUP + member) * q_head, live, 0, WIDTH, DIM)
-    pair = row * tl.num_programs(1) + kv_head
-    corner = pair.to(tl.int64) * slots * DIM
 
     row_scale = tl.full((ROWS,), LOG2_E, tl.float32) * scale
     top = tl.full((ROWS,), FLOOR, tl.float32)
@@ -84,8 +87,7 @@ def _join_splits(
     live = tl.arange(0, SPLITS) < splits
     part = (row * tl.num_programs(1) + head) * splits + tl.arange(0, SPLITS)
     statistics = scratch + tl.num_programs(2) * tl.num_programs(1) * splits * DIM
-    if EARLY:
-        tl.extra.cuda.gdc_wait()
+    take_short_turn(EARLY)
     weighted = load_dims(scratch + part * DIM, live, first, WIDTH, DIM)
     tops, totals = tl.load(statistics + 2 * part, live, FLOOR), tl.load(statistics + 2 * part + 1, live, 0.0)
     top = tl.max(tops)

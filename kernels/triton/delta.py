@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..reference.norm import Norm
 from .activation import activate
-from .norm import inverse_rms, unpack, weigh
+from .norm import inverse_rms, load_weight, unpack, weigh
 
 _CHANNEL_BLOCK = 128
 
@@ -99,7 +99,8 @@ def _delta_step(
     state += k[:, None] * ((v - tl.sum(state * k[:, None], axis=0)) * (share * strength))[None, :]
     tl.store(place, state)
     recalled = tl.sum(state * q[:, None], axis=0).to(DTYPE).to(tl.float32)
-    normed = weigh(recalled * inverse_rms(recalled, eps, VALUE_DIM), weight, value, VALUE_DIM, STYLE, DTYPE)
+    factor = load_weight(weight, value, VALUE_DIM, STYLE)
+    normed = weigh(recalled * inverse_rms(recalled, eps, VALUE_DIM), factor, STYLE, DTYPE)
     tl.store(out + (row * HEADS + head) * VALUE_DIM + value, (normed * activate(gate, "silu")).to(DTYPE))
 
 

@@ -9,7 +9,7 @@ from ..reference.norm import Norm
 from .activation import activate
 from .delta import log_decay
 from .launcher import Launcher
-from .norm import inverse_rms, unpack, weigh
+from .norm import inverse_rms, load_weight, unpack, weigh
 
 _CONV_TOKENS, _CONV_CHANNELS = 16, 128
 
@@ -155,7 +155,7 @@ def _gated_norm(
     place = heads + (token * HEADS + head) * DIM + dim
     x = tl.load(place, mask=head < HEADS, other=0.0).to(tl.float32)
     gate = tl.load(gates + token * GATE_STRIDE + head * DIM + dim, mask=head < HEADS, other=0.0).to(tl.float32)
-    normed = weigh(x * inverse_rms(x, eps, DIM), weight, dim, DIM, STYLE, DTYPE)
+    normed = weigh(x * inverse_rms(x, eps, DIM), load_weight(weight, dim, DIM, STYLE), STYLE, DTYPE)
     tl.store(place, (normed * activate(gate, "silu")).to(DTYPE), mask=head < HEADS)
 
 

@@ -13,7 +13,7 @@ from ..reference.experts import sorted_room
 from .activation import gated
 from .gemm import grouped_gemm
 from .gemv import early_launch, gemv
-from .launcher import take_turn
+from .launcher import take_short_turn
 
 _MIX_BLOCK = 256
 _SORT_BLOCK = 2048
@@ -30,7 +30,7 @@ def _route(
     BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    take_turn(EARLY)
+    take_short_turn(EARLY)
     token = tl.program_id(0)
     expert = tl.arange(0, BLOCK)
     left = expert < EXPERTS
@@ -65,7 +65,7 @@ def _sort(
 
     An expert begins at block `earlier // block + expert`, which leaves room for every earlier expert's last block.
     """
-    take_turn(EARLY)
+    take_short_turn(EARLY)
     expert, index = tl.program_id(0), tl.arange(0, BLOCK)
     lower = tl.zeros((BLOCK,), tl.int32)
     for start in range(0, pairs, BLOCK):
@@ -91,7 +91,7 @@ def _mix(
     BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    take_turn(EARLY)
+    take_short_turn(EARLY)
     token = tl.program_id(0)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)

@@ -51,22 +51,16 @@ def _plain_rows(
     LAYOUT: tl.constexpr,
     COLUMNS: tl.constexpr,
     THREADS: tl.constexpr,
-    AHEAD: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> tl.tensor:
     ROWS: tl.constexpr = row.shape[0]
     BLOCK: tl.constexpr = THREADS * _RUN
     starts, place = values + row[:, None] * COLUMNS, tl.max_contiguous(tl.arange(0, BLOCK), _RUN)[None, :]
-    ahead = ()
-    for start in tl.static_range(0, AHEAD * BLOCK, BLOCK):
-        weights = _load(starts, start + place, COLUMNS, start + BLOCK <= COLUMNS, "evict_first")
-        ahead += (weights,)  # type: ignore[assignment]
+    weights = _load(starts, place, COLUMNS, BLOCK <= COLUMNS, "evict_first")
     take_turn(EARLY)
     total = tl.zeros((ROWS, THREADS), tl.float32)
     for start in tl.static_range(0, COLUMNS, BLOCK):
-        if start < AHEAD * BLOCK:
-            weights = ahead[start // BLOCK]
-        else:
+        if start > 0:
             weights = _load(starts, start + place, COLUMNS, start + BLOCK <= COLUMNS, "evict_first")
         inputs = _load(x, start + place, COLUMNS, start + BLOCK <= COLUMNS, None).to(tl.float32)
         sums = tl.sum(tl.reshape(plain_floats(weights).to(tl.float32) * inputs, (ROWS, THREADS, _RUN)), axis=2)
@@ -149,7 +143,6 @@ def _gemv(
     ACTIVATION: tl.constexpr,
     ROWS: tl.constexpr,
     THREADS: tl.constexpr,
-    AHEAD: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = out.dtype.element_ty
@@ -168,7 +161,7 @@ def _gemv(
         result = _coded_rows(x, values, scales, row, LAYOUT, COLUMNS, THREADS, EARLY and chosen is None)
     else:
         scale = tl.load(scales + row) if LAYOUT.scales == "row" else 1.0
-        result = scale * _plain_rows(x, values, scales, row, LAYOUT, COLUMNS, THREADS, AHEAD, EARLY and chosen is None)
+        result = scale * _plain_rows(x, values, scales, row, LAYOUT, COLUMNS, THREADS, EARLY and chosen is None)
     if bias is not None:
         result += tl.load(bias + row).to(tl.float32)
     if ACTIVATION is not None:

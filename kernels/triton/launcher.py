@@ -13,10 +13,18 @@ from ..profiles.gpu import describe
 
 @triton.jit
 def take_turn(EARLY: tl.constexpr) -> None:
-    """The first thing in a kernel that is launched early: wait for the one before, and let the next be launched."""
+    """In a kernel that is launched early: wait for the one before, and let the next be launched."""
     if EARLY:
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def take_short_turn(EARLY: tl.constexpr) -> None:
+    """For a kernel that is over before the next could start. That one fetches its weights while this one waits."""
+    if EARLY:
+        tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
 
 
 class Launcher:

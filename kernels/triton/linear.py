@@ -34,7 +34,7 @@ def linear(x: Tensor, matrix: Matrix, out: Tensor) -> None:
         gemv(x, matrix, None, None, out)
     elif matrix.scales is None:
         reference.linear(x, matrix, out)  # cuBLAS
-    elif len(x) <= reference.FEW_TOKENS:
+    elif len(x) <= reference.FEW_TOKENS and not reference.rounds(x, matrix):
         gemm(x, matrix, out)
     else:
         room = matrix.workspace.take("many tokens", _ROOM, torch.uint8, x.device, _ROOM)

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..reference.norm import Norm
-from .launcher import Launcher, take_turn
+from .launcher import Launcher, take_short_turn
 
 
 def unpack(norm: Norm | None) -> tuple[Tensor | None, float, str]:
@@ -21,18 +21,20 @@ def inverse_rms(x: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def weigh(
-    unit: tl.tensor, weight: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr, STYLE: tl.constexpr, DTYPE: tl.constexpr
-) -> tl.tensor:
-    """Apply a norm's weight to unit-RMS values, rounding where the family does. fp32 in and out."""
-    if STYLE != "unit":
+def load_weight(weight: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr, STYLE: tl.constexpr) -> tl.tensor:
+    if STYLE == "unit" or STYLE == "skip":
+        factor = tl.full(column.shape, 1.0, tl.float32)
+    else:
         factor = tl.load(weight + column, mask=column < WIDTH, other=0.0).to(tl.float32)
-        if STYLE == "round_first":
-            unit = unit.to(DTYPE).to(tl.float32)
-        if STYLE == "one_plus":
-            factor += 1.0
-        unit *= factor
-    return unit.to(DTYPE).to(tl.float32)
+    return factor + 1.0 if STYLE == "one_plus" else factor
+
+
+@triton.jit
+def weigh(unit: tl.tensor, factor: tl.tensor, STYLE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """Apply a norm's weight to unit-RMS values, rounding where the family does. fp32 in and out."""
+    if STYLE == "round_first":
+        unit = unit.to(DTYPE).to(tl.float32)
+    return (unit * factor).to(DTYPE).to(tl.float32)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -54,28 +56,32 @@ def _add_norm(
     BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    take_turn(EARLY)
     DTYPE: tl.constexpr = out.dtype.element_ty
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, BLOCK)[None, :]
     place = row * WIDTH + column
     inside = (row < tokens) & (column < WIDTH)
+    # Read once a step, the weights are in no cache. So they are loaded before the kernel's turn.
+    update_factor = load_weight(update_weight, column, WIDTH, UPDATE_STYLE)
+    factor = load_weight(weight, column, WIDTH, STYLE)
+    layer_scale = 1.0 if scale is None else tl.load(scale).to(tl.float32)
+    take_short_turn(EARLY)
     x = tl.load(hidden + place, mask=inside, other=0.0).to(tl.float32)
     if update is not None:
         change = tl.load(update + place, mask=inside, other=0.0).to(tl.float32)
         if UPDATE_STYLE != "skip":
             change *= inverse_rms(change, update_eps, WIDTH)
-            change = weigh(change, update_weight, column, WIDTH, UPDATE_STYLE, DTYPE)
+            change = weigh(change, update_factor, UPDATE_STYLE, DTYPE)
         x = (x + change).to(DTYPE).to(tl.float32)
         if scale is not None:
-            x = (x * tl.load(scale).to(tl.float32)).to(DTYPE).to(tl.float32)
+            x = (x * layer_scale).to(DTYPE).to(tl.float32)
         tl.store(hidden + place, x.to(DTYPE), mask=inside)
     if STYLE == "layer":
         x = tl.where(column < WIDTH, x - tl.sum(x, axis=1, keep_dims=True) / WIDTH, 0.0)
-        normed = weigh(x * inverse_rms(x, eps, WIDTH), weight, column, WIDTH, STYLE, tl.float32)
+        normed = weigh(x * inverse_rms(x, eps, WIDTH), factor, STYLE, tl.float32)
         normed += tl.load(bias + column, mask=column < WIDTH, other=0.0).to(tl.float32)
     else:
-        normed = weigh(x * inverse_rms(x, eps, WIDTH), weight, column, WIDTH, STYLE, DTYPE)
+        normed = weigh(x * inverse_rms(x, eps, WIDTH), factor, STYLE, DTYPE)
     tl.store(out + place, normed.to(DTYPE), mask=inside)
 
 

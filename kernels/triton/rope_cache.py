@@ -5,9 +5,10 @@ import triton.language as tl
 from torch import Tensor
 
 from ..reference.norm import Norm
-from .launcher import Launcher, take_turn
-from .norm import inverse_rms, unpack, weigh
+from .launcher import Launcher, take_short_turn
+from .norm import inverse_rms, load_weight, unpack, weigh
 from .rope import rotate
+from .tiles import prefetch
 
 _MOST_AT_ONCE = 1024  # values that a program turns
 
@@ -31,10 +32,10 @@ def _turned(
         other = (dim + ROTATED // 2) % ROTATED
         partner = tl.load(heads + other, mask=live, other=0.0).to(tl.float32)
     if STYLE != "skip":
-        factor = inverse_rms(x, eps, DIM)
-        x = weigh(x * factor, weight, dim, DIM, STYLE, DTYPE)
+        inverse = inverse_rms(x, eps, DIM)
+        x = weigh(x * inverse, load_weight(weight, dim, DIM, STYLE), STYLE, DTYPE)
         if ROTATED > 0:
-            partner = weigh(partner * factor, weight, other, DIM, STYLE, DTYPE)
+            partner = weigh(partner * inverse, load_weight(weight, other, DIM, STYLE), STYLE, DTYPE)
     if ROTATED > 0:
         partner *= tl.where(dim < ROTATED // 2, -1.0, 1.0)
         x = tl.where(dim < ROTATED, rotate(x, partner, cos, sin, zero, DTYPE), x)
@@ -87,7 +88,11 @@ def _rope_cache(
     token, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     dim, member = tl.arange(0, BLOCK)[None, :], tl.arange(0, AT_ONCE)[:, None]
     axis = tl.load(axes + dim, mask=dim < ROTATED, other=0)
-    take_turn(EARLY)
+    if EARLY and q_weight is not None and k_weight is not None:  # noqa: SIM102
+        if token == 0:
+            prefetch(q_weight + tl.minimum(dim, DIM - 1))
+            prefetch(k_weight + tl.minimum(dim, DIM - 1))
+    take_short_turn(EARLY)
     table = tl.load(positions + token + axis * axis_stride) * ROTATED + dim
     angles = tl.load(cos + table, mask=dim < ROTATED), tl.load(sin + table, mask=dim < ROTATED), zero
     if part < Q_PARTS:

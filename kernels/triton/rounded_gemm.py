@@ -1,5 +1,7 @@
 """Many tokens times an 8-bit matrix on the 8-bit tensor cores. The tokens are rounded to that type first."""
 
+from math import gcd
+
 import torch
 import triton
 import triton.language as tl
@@ -9,8 +11,7 @@ from ..formats.matrix import Matrix
 from ..profiles.gpu import describe
 from ..profiles.matmul_tiles import rounded_tiles
 from ..reference.linear import INPUT_GROUPS
-from .gemv import early_launch
-from .launcher import take_turn
+from .launcher import Launcher, take_short_turn, take_turn
 from .tiles import small_float
 
 _ROUNDED_BLOCK = 2048
@@ -30,45 +31,50 @@ def _rounded(scaled: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
     return scaled.to(TYPE)
 
 
+@Launcher
 @triton.jit(do_not_specialize=["tokens"])
 def _round_inputs(
     x: tl.tensor,
     codes: tl.tensor,
     steps: tl.tensor,
     tokens: tl.tensor,
-    columns: tl.tensor,
+    COLUMNS: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     TYPE: tl.constexpr = codes.dtype.element_ty
-    take_turn(EARLY)
+    take_short_turn(EARLY)
     token = tl.program_id(0)
-    x += token.to(tl.int64) * columns
-    codes += token.to(tl.int64) * columns
+    x += token.to(tl.int64) * COLUMNS
+    codes += token.to(tl.int64) * COLUMNS
     if GROUP == 0:
         size, spoilt = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
-        for start in range(0, columns, BLOCK):
+        for start in range(0, COLUMNS, BLOCK):
             column = start + tl.arange(0, BLOCK)
-            some = tl.load(x + column, mask=column < columns, other=0.0).to(tl.float32)
+            some = tl.load(x + column, mask=column < COLUMNS, other=0.0).to(tl.float32)
             size, spoilt = tl.maximum(size, tl.abs(some)), spoilt + some * 0
         step = _step(tl.max(size), tl.sum(spoilt), TYPE)
         tl.store(steps + token, step)
-        for start in range(0, columns, BLOCK):
+        for start in range(0, COLUMNS, BLOCK):
             column = start + tl.arange(0, BLOCK)
-            some = tl.load(x + column, mask=column < columns, other=0.0).to(tl.float32)
-            tl.store(codes + column, _rounded(some * (1 / step), TYPE), mask=column < columns)
+            some = tl.load(x + column, mask=column < COLUMNS, other=0.0).to(tl.float32)
+            tl.store(codes + column, _rounded(some * (1 / step), TYPE), mask=column < COLUMNS)
     else:
-        for start in range(0, columns, BLOCK):
+        for start in range(0, COLUMNS, BLOCK):
             group = start // GROUP + tl.arange(0, BLOCK // GROUP)
             place = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
-            block = tl.load(x + place, mask=place < columns, other=0.0).to(tl.float32)
+            block = tl.load(x + place, mask=place < COLUMNS, other=0.0).to(tl.float32)
             each = _step(tl.max(tl.abs(block), 1), tl.sum(block * 0, 1), TYPE)
-            tl.store(steps + group * tokens + token, each, mask=group * GROUP < columns)
-            tl.store(codes + place, _rounded(block * (1 / each)[:, None], TYPE), mask=place < columns)
+            tl.store(steps + group * tokens + token, each, mask=group * GROUP < COLUMNS)
+            tl.store(codes + place, _rounded(block * (1 / each)[:, None], TYPE), mask=place < COLUMNS)
 
 
-@triton.jit(do_not_specialize=["first", "tokens"], do_not_specialize_on_alignment=["steps", "scales", "bias"])
+@Launcher
+@triton.jit(
+    do_not_specialize=["first", "tokens", "rows", "columns", "out_stride"],
+    do_not_specialize_on_alignment=["steps", "scales", "bias"],
+)
 def _rounded_gemm(
     codes: tl.tensor,
     steps: tl.tensor,
@@ -81,6 +87,7 @@ def _rounded_gemm(
     rows: tl.tensor,
     columns: tl.tensor,
     out_stride: tl.tensor,
+    MULTIPLE: tl.constexpr,
     LAYOUT: tl.constexpr,
     GROUP: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -89,6 +96,9 @@ def _rounded_gemm(
     EARLY: tl.constexpr,
 ) -> None:
     tl.static_assert(GROUP + LAYOUT.group == 0 or GROUP + LAYOUT.group == BLOCK)
+    # This tells the compiler that rows are aligned.
+    rows, columns = rows // MULTIPLE * MULTIPLE, columns // MULTIPLE * MULTIPLE
+    out_stride = out_stride // MULTIPLE * MULTIPLE
     take_turn(EARLY)
     band, within = tl.program_id(0) // (_BAND * tl.cdiv(rows, ROWS)), tl.program_id(0) % (_BAND * tl.cdiv(rows, ROWS))
     height = tl.minimum(tl.cdiv(tokens - first, TOKENS) - band * _BAND, _BAND)
@@ -127,15 +137,17 @@ def rounded_gemm(x: Tensor, matrix: Matrix, room: Tensor, out: Tensor) -> None:
     step_bytes = 4 * (-(-columns // group) if group else 1)
     most = len(room) // (columns + step_bytes) // 16 * 16
     steps, codes = room[: most * step_bytes].view(torch.float32), room[most * step_bytes :].view(kind)
+    sizes, values = (matrix.rows, columns, out.stride(0)), matrix.values.view(kind)
+    multiple = 1 if gcd(*sizes) % 16 else 16
     for some, results in zip(x.split(most), out.split(most), strict=True):
         tokens = len(some)
-        _round_inputs[(tokens,)](some, codes, steps, tokens, columns, group, _ROUNDED_BLOCK, **early_launch(gpu))
+        _round_inputs.early((tokens, 1, 1), (some, codes, steps), (tokens,), (columns, group, _ROUNDED_BLOCK))
         for tile, first, end in rounded_tiles(matrix, tokens, gpu):  # an empty grid compiles, and launches nothing
-            _rounded_gemm[(-((first - end) // tile.tokens) * -(-matrix.rows // tile.rows),)](
-                *(codes, steps, matrix.values.view(kind), matrix.scales, matrix.bias, results),
-                *(first, end, matrix.rows, columns, out.stride(0)),
-                *(matrix.layout, group, tile.tokens, tile.rows, tile.block),
+            _rounded_gemm.early(
+                (-((first - end) // tile.tokens) * -(-matrix.rows // tile.rows), 1, 1),
+                (codes, steps, values, matrix.scales, matrix.bias, results),
+                (first, end, *sizes),
+                (multiple, matrix.layout, group, tile.tokens, tile.rows, tile.block),
                 num_warps=tile.warps,
                 num_stages=tile.stages,
-                **early_launch(gpu),
             )

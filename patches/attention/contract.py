@@ -11,8 +11,10 @@ from ...kernels.profiles.gpu import Gpu
 from .masks import MaskKind, PackedSight, Sight
 
 # cuDNN spends about 60 ms on planning for each new length, so it is kept for calls with this many queries.
-LONG_TEXT = 4096  # from here on it is the fastest kernel on Hopper
+LONG_TEXT = 4096  # from here on it is torch's fastest kernel on Hopper
 LONG_VISION = 16384  # image sizes vary more, and from here on one pass repays the plan
+# From here on Hopper's warp-specialised kernel is enough ahead of the generic one to be worth compiling.
+MANY_KEYS, SOME_QUERIES = 4096, 256
 
 
 class AttentionCall(NamedTuple):
@@ -29,6 +31,7 @@ class AttentionCall(NamedTuple):
     square: bool = True  # as many queries as keys
     whole_tiles: bool = False  # the keys are a multiple of 64
     long: bool = False
+    many_keys: bool = False  # and some queries
     sinks: bool = False
     extras: tuple[str, ...] = ()  # what only the model's own eager attention honours, such as a softcap
 

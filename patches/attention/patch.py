@@ -13,7 +13,7 @@ from ...journal import Journal, Phase
 from ...kernels.dispatch import Kernels, Operation
 from ..override import Attend, Entry, entered, overridden
 from ..transformers_internals import ATTENTION_NAME, sdpa_mask, takes_backends, written_for_sdpa
-from .contract import LONG_TEXT, LONG_VISION, AttentionCall, Operands
+from .contract import LONG_TEXT, LONG_VISION, MANY_KEYS, SOME_QUERIES, AttentionCall, Operands
 from .masks import ADDITIVE, CAUSAL, DENSE, OPEN, PackedSight, Sight, examine
 from .priority import H72
 from .selector import Selector
@@ -112,6 +112,7 @@ def _attend(selector: Selector, phase: Phase, operands: Operands, journal: Journ
         square=queries == keys,
         whole_tiles=keys % 64 == 0,
         long=queries >= (LONG_VISION if phase == "vision" else LONG_TEXT),
+        many_keys=keys >= MANY_KEYS and queries >= SOME_QUERIES,
         sinks=operands.sinks is not None,
         extras=extras,
     )

@@ -15,13 +15,13 @@ TRITON_CHOICES = ("sage", H72, FMHA)
 # and heads up to 256. Only the sm_90 row is measured. Elsewhere torch keeps the calls that it has a tuned kernel for.
 # fmt: off
 AUTO = {
-    #            ------ vision encoder ------   ------------- text -------------
-    # GPU       plain       other     plain      plain, long     other
-    "sm_90":    (FMHA,       FMHA,     FMHA,      SDPA,           FMHA),
-    "sm_80+":   (SDPA,       H72,      SDPA,      SDPA,           FMHA),
-    "rdna":     (H72,        H72,      FMHA,      FMHA,           FMHA),  # SDPA often has no tiled kernel here
-    "cdna":     (SDPA,       H72,      SDPA,      SDPA,           FMHA),
-    "other":    (SDPA,       SDPA,     SDPA,      SDPA,           SDPA),  # no matrix units that Triton uses
+    #           -- vision encoder --   ---- text ----
+    # GPU       plain       other     plain     other
+    "sm_90":    (FMHA,      FMHA,     FMHA,     FMHA),
+    "sm_80+":   (SDPA,      H72,      SDPA,     FMHA),
+    "rdna":     (H72,       H72,      FMHA,     FMHA),  # SDPA often has no tiled kernel here
+    "cdna":     (SDPA,      H72,      SDPA,     FMHA),
+    "other":    (SDPA,      SDPA,     SDPA,     SDPA),  # no matrix units that Triton uses
 }
 # fmt: on
 
@@ -48,14 +48,14 @@ def asked_for(choice: str, call: AttentionCall) -> tuple[str, ...]:
 def automatic(call: AttentionCall) -> tuple[str, ...]:
     """Exact backends only. Eager comes last, and declines nothing."""
     row = auto_row(call.gpu)
-    vision_plain, vision_other, text_plain, text_long, text_other = AUTO[row]
+    vision_plain, vision_other, text_plain, text_other = AUTO[row]
     if call.one_query:
         # transformers' `generate` waits for the host at every step, and SDPA is the cheapest to launch.
         first = SPLIT_KV if row != "other" and (row == "rdna" or not call.plain) else SDPA
     elif call.phase == "vision":
         first = vision_plain if call.plain else vision_other
     else:
-        first = (text_long if call.long else text_plain) if call.plain else text_other
+        first = text_plain if call.plain else text_other
     return (first, FMHA, SDPA, EAGER) if first == H72 else (first, SDPA, FMHA, EAGER)
 
 

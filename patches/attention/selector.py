@@ -12,6 +12,7 @@ from ...kernels.profiles.gpu import describe, is_out_of_memory
 from ...kernels.reference.decode_attention import decode_attention
 from . import matmul_step
 from .contract import AttentionCall, Backend, Operands
+from .designs import Design, all_designs
 from .eager import Eager
 from .names import CHOICES
 from .priority import EAGER, SDPA, SPLIT_KV, TRITON_CHOICES, asked_for, auto_row, automatic, cannot_run
@@ -42,10 +43,10 @@ class Selector:
         self.gpu = describe(kernels.device)
         self.notes: list[str] = []  # true of every run
         self._kernels, self._strict = kernels, strict
-        self._backends = all_backends()
+        self._backends, self._designs = all_backends(), all_designs()
         self._routes: dict[AttentionCall, _Route] = {}
         self._steps: dict[AttentionCall, tuple[str, Operation, list[str]]] = {}
-        self._faults: dict[tuple[str, AttentionCall], str] = {}
+        self._faults: dict[tuple[Backend, AttentionCall], str] = {}
         if reason := cannot_run(choice, self.gpu, kernels.missing, dtype):
             self._refuse_if_strict(choice, f"cannot run: {reason}")
             self.notes.append(f"{choice} attention cannot run: {reason}. It ran as auto.")
@@ -68,10 +69,12 @@ class Selector:
         except Exception as error:
             if is_out_of_memory(error) or backend.name in (SDPA, EAGER):  # nothing is left to try after those
                 raise
-            self._faults[backend.name, call] = f"failed when called ({type(error).__name__}: {error})"
+            self._faults[backend, call] = f"failed when called ({type(error).__name__}: {error})"
             del self._routes[call]
             return self.attend(call, operands, journal)
         journal.calls[call.phase][backend.name] += 1
+        if isinstance(backend, Fmha):
+            journal.designs[call.phase][backend.design] += 1
         if route.notes:
             journal.note(*route.notes)
         return out
@@ -98,17 +101,35 @@ class Selector:
                 if name in asked or name == SDPA:
                     passed_over.append(f"{name} declined calls {_WHERE[call.phase]}: {reason}")
                 continue
-            fault = self._fault(backend, call, operands)
+            design, notes = self._design(name, name in asked, call, operands)
+            fault = None if design else self._fault(backend, call, operands)
             if fault is None:
-                return _Route(backend, [f"{text}. They ran on {name}." for text in passed_over])
+                return _Route(design or backend, [*(f"{text}. They ran on {name}." for text in passed_over), *notes])
             # `sage` still runs as asked when only the package is broken.
             if asked and name == asked[-1]:
                 self._refuse_if_strict(name, fault)
             passed_over.append(f"{name} {fault} on calls {_WHERE[call.phase]}")
         raise AssertionError("eager declines nothing")
 
+    def _design(
+        self, name: str, asked: bool, call: AttentionCall, operands: Operands
+    ) -> tuple[Design | None, list[str]]:
+        """The kernel made for this chip, if there is one and it works. If it does not, a note."""
+        for design in self._designs:
+            if design.name == name and design.suits(call) and (asked or design.automatic):
+                obstacle = design.obstacle(call, self._kernels.device)
+                fault = f"cannot run ({obstacle})" if obstacle else self._fault(design, call, operands)
+                if fault is None:
+                    return design, []
+                if asked:
+                    self._refuse_if_strict(name, f"in its {design.design} design {fault}")
+                return None, [
+                    f"{name} ran its generic kernel {_WHERE[call.phase]}: the {design.design} design {fault}."
+                ]
+        return None, []
+
     def _fault(self, backend: Backend, call: AttentionCall, operands: Operands) -> str | None:
-        key = (backend.name, call)
+        key = (backend, call)
         if key not in self._faults and (problem := check_backend(backend, call, self._kernels.device, operands)):
             self._faults[key] = f"failed its self-check ({problem})"
         return self._faults.get(key)

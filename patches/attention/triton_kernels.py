@@ -14,7 +14,7 @@ from .contract import AttentionCall, Operands, unhonoured
 
 
 class Fmha:
-    name = "blackwell_fmha"
+    name, design, module = "blackwell_fmha", "generic", "triton.attention"
     tolerance: float | None = 0.0
     int8 = False
     profile = staticmethod(tiles.fmha_profile)
@@ -32,8 +32,7 @@ class Fmha:
 
     @cached_property
     def _launch(self) -> Callable[..., Tensor]:
-        module = "attention_int8" if self.int8 else "attention"
-        launch: Callable[..., Tensor] = import_module(f"...kernels.triton.{module}", __package__).attention
+        launch: Callable[..., Tensor] = import_module(f"...kernels.{self.module}", __package__).attention
         return launch
 
 
@@ -48,7 +47,7 @@ class VisionH72(Fmha):
 
 
 class Int8(Fmha):
-    name = "sage_int8"
+    name, module = "sage_int8", "triton.attention_int8"
     tolerance: float | None = 0.03
     int8 = True
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -22,19 +24,34 @@ def matrix_of(*linears: nn.Module) -> Matrix:
     weights = [_weight_of(module) for module in linears]
     if len({weight.dtype for weight in weights}) > 1:
         raise UnknownWeights("projections that run as one matrix have different types")
-    alike = 1
-    while alike < len(weights) and stored_alike(_as_matrix(weights[0]), _as_matrix(weights[alike])):
-        alike += 1
+    alike = _count_alike(weights)
     below = matrix_of(*linears[alike:]) if linears[alike:] else None
-    weights, first = weights[:alike], weights[0]
-    bias = _joined_bias([getattr(module, "bias", None) for module in linears[:alike]], weights)
+    bias = _joined_bias([getattr(module, "bias", None) for module in linears[:alike]], weights[:alike])
+    return replace(_joined(weights[:alike]), bias=bias, below=below)
+
+
+def join_weights(weights: Sequence[Any]) -> None:
+    """Lay weights side by side as `matrix_of` would, which then has nothing to copy."""
+    while weights:
+        alike = _count_alike(weights)
+        _joined(weights[:alike])
+        weights = weights[alike:]
+
+
+def _count_alike(weights: Sequence[Any]) -> int:
+    first, *others = map(_as_matrix, weights)
+    return 1 + sum(1 for _ in takewhile(partial(stored_alike, first), others))
+
+
+def _joined(weights: Sequence[Any]) -> Matrix:
+    first = weights[0]
     if not isinstance(first, QuantisedWeight):
-        return Matrix(_join(weights), first.shape[1], bias=bias, below=below)
+        return Matrix(_join(weights), first.shape[1])
     values = _join([weight.values for weight in weights])
     scales = _join(
         [weight.scales for weight in weights], group_major if first.format == "int4_tiled" else Tensor.contiguous
     )
-    return replace(first.with_bias(bias), values=values, scales=scales, below=below)
+    return replace(first.matrix, values=values, scales=scales)
 
 
 def _as_matrix(weight: Any) -> Matrix:

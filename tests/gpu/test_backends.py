@@ -74,6 +74,8 @@ def test_every_backend_matches_eager(family, call_errors):
     layers = text.num_hidden_layers - getattr(text, "layer_types", []).count("linear_attention")
     expected_calls = (0 if family in (*TEXT_ONLY, "gemma4_12b") else 2, layers, layers * (STEPS - 1))
 
+    sage = 0.1 if family.startswith("qwen2") else 0.05  # its large biases make large scores
+
     for attention, allowed in ALLOWED.items():
         call_errors.clear()
         if family == "paligemma2":  # its softcap
@@ -84,9 +86,9 @@ def test_every_backend_matches_eager(family, call_errors):
                 assert set(calls) <= names and calls.total() == count, (attention, phase, calls, journal.notes)
             assert attention != "sage" or family == "paligemma2" or SAGE & set(journal.calls["prefill"])
         for kernel, error in call_errors:
-            assert error < (0.05 if kernel in SAGE else 0.02 if kernel == "eager" else 0.01), (attention, kernel)
+            assert error < (sage if kernel in SAGE else 0.02 if kernel == "eager" else 0.01), (attention, kernel)
         error = typical_error(torch.cat([logits for logits, _ in results], 1), exact)
-        assert error < 2 * rounding + (0.05 if attention == "sage" else 0.01), (attention, rounding)
+        assert error < 2 * rounding + (sage if attention == "sage" else 0.01), (attention, rounding)
 
 
 @pytest.mark.parametrize(("family", "phases"), [("qwen3_vl", ["prefill"]), ("smolvlm", ["vision", "prefill"])])

@@ -16,7 +16,7 @@ from workbench.checkpoints import FAMILIES, TEXT_ONLY, tiny_checkpoint
 from workbench.delta_cases import chunk_error
 from workbench.hidden import triton_hidden
 from workbench.one_step import errors_after_a_reused_prefix, errors_in_chunks_and_mixed_steps
-from workbench.parity import noise, uneven_requests
+from workbench.parity import logit_errors, noise, uneven_requests
 
 pytestmark = pytest.mark.gpu
 FAST = [family for family in FAMILIES if family != "paligemma2"]
@@ -39,7 +39,9 @@ def checked_report(vlm, family):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("family", FAST)
-def test_graphed_logits_equal_transformers(family, precision):
+def test_graphed_logits_equal_transformers(family, precision, monkeypatch):
+    if precision == "fp32":  # the GPU rounds a few pixels the other way, which would hide errors a thousand times ours
+        monkeypatch.setattr("fovea_vlm.engine.media.pixels._suits_gpu", lambda _: False)
     report = checked_report(load(tiny_checkpoint(family), precision=precision), family)
     assert set(report["kernels"].values()) == {"triton"}, report["notes"]
 
@@ -69,6 +71,14 @@ def test_still_graphed_without_triton(family, precision):
     assert set(report["kernels"].values()) == {"torch"}
     assert set(report["attention"]["decode"]) == {"torch_matmul"}
     assert any("pip install triton" in note for note in report["notes"])
+
+
+@pytest.mark.parametrize(("family", "precision"), [("qwen3_vl", "bf16"), ("qwen3_vl", "fp8"), ("gemma3", "int4")])
+def test_a_full_batch_in_large_steps_that_drains(family, precision):
+    requests = [Request("Describe it.", [noise(96, 64, row)], max_tokens=2 + row // 2) for row in range(130)]
+    errors, report = logit_errors(load(tiny_checkpoint(family), precision=precision), requests)
+    assert (report["batch_size"], report["graph"], set(report["kernels"].values())) == (128, True, {"triton"})
+    assert max(each.median() for each in errors) < (0.2 if precision == "fp8" else 0.08)
 
 
 def test_new_sizes_and_lengths_compile_nothing(monkeypatch):

@@ -18,11 +18,11 @@ GPU = torch.device("cuda", 0)
 FAMILIES = "qwen3_5", "qwen3_vl_moe"
 
 
-def assert_right_and_graphed(vlm, on_cpu, images):
+def assert_right_and_graphed(vlm, on_cpu, images, tolerance=0.04):
     requests = [Request("What is it? " * words, images, max_tokens=8) for words in (2, 40)]
     errors, report = logit_errors(vlm, requests)
     assert (report["decoder"], report["graph"], set(report["kernels"].values())) == ("fast", True, {"triton"}), report
-    assert torch.cat(errors).median() < 0.04
+    assert torch.cat(errors).median() < tolerance
     found, expected = vlm.prompt_logits(requests[0]).cpu(), on_cpu.prompt_logits(requests[0])
     assert (found - expected).norm() < 0.15 * expected.norm()  # bf16 against fp32, where a near tie changes an expert
 
@@ -51,4 +51,4 @@ def test_a_text_encoder_in_scaled_fp8(tmp_path):
     file = save_encoder(tiny_checkpoint("qwen3"), tmp_path, state)
     vlm = load(file)
     assert vlm.weights.precision == "fp8"
-    assert_right_and_graphed(vlm, load(file, device="cpu"), [])
+    assert_right_and_graphed(vlm, load(file, device="cpu"), [], 0.08)  # only our prompt steps round to fp8

@@ -195,10 +195,7 @@ def test_what_is_not_served_says_why(gpu, dtype, dim, extras, reason):
 
 @cross_compiled
 def test_a_triton_without_gluon_is_a_reason():
-    with (
-        patch.dict(sys.modules),
-        patch.object(rdna4_support, "_gluon_problem", rdna4_support._gluon_problem.__wrapped__),
-    ):
+    with patch.dict(sys.modules), patch.object(rdna4_support, "gluon_problem", rdna4_support.gluon_problem.__wrapped__):
         sys.modules.pop("fovea_vlm.kernels.gluon.rdna4_kernel", None)
         sys.modules["triton.experimental"] = None
         assert "triton.experimental" in rdna4_support.declines(gpu_named("gfx1201"), BF16, 72)

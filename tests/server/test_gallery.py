@@ -222,7 +222,7 @@ def test_the_folder_node_shows_captions_as_it_runs_and_undoes_them(server, page,
     page.keyboard.press("Escape")
     expect(dialog).to_have_count(0)
 
-    press(page, "Undo last run")
+    press(page, "Undo last change")
     press(page, "Yes, undo")
     expect(page.locator(".fovea-tool")).to_contain_text(f"{len(written)} restored")
     assert (folder / "00.txt").read_text() == "a cat, photo 0" and not page.evaluate("window.broken")

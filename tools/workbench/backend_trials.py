@@ -87,8 +87,8 @@ def relative_error(got: Tensor, want: Tensor) -> float:
 @contextmanager
 def references_for_kernels(gpu: Any) -> Iterator[None]:
     """Make the selector take the CPU for this GPU, with reference implementations for its Triton kernels."""
-    reference_of = {"attention": "attention", "attention_int8": "attention", "decode_attention": "decode_attention"}
-    reference_of |= {"rope": "rope", "norm": "norm"}
+    reference_of = {f"triton.{name}": name for name in ("attention", "decode_attention", "rope", "norm")}
+    reference_of |= dict.fromkeys(["triton.attention_int8", "gluon.rdna4", "gluon.fmha.attention"], "attention")
     unsupported = import_module("fovea_vlm.kernels.profiles.attention_tiles").unsupported
 
     def fp32_too(gpu: Any, dtype: torch.dtype, head_dim: int, int8: bool = False) -> str | None:
@@ -97,7 +97,7 @@ def references_for_kernels(gpu: Any) -> Iterator[None]:
 
     with ExitStack() as stack:
         for kernel, reference in reference_of.items():
-            name = f"fovea_vlm.kernels.triton.{kernel}"
+            name = f"fovea_vlm.kernels.{kernel}"
             if name in sys.modules:
                 stack.callback(sys.modules.__setitem__, name, sys.modules[name])
             else:

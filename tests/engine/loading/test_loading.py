@@ -6,6 +6,7 @@ import weakref
 import pytest
 import torch
 
+from fovea_vlm.engine.families.registry import read_decoder
 from fovea_vlm.engine.loading import source, streaming, transformers_folder
 from fovea_vlm.engine.loading.load import load_weights
 from fovea_vlm.engine.loading.precision import plan
@@ -35,6 +36,17 @@ def test_every_tensor_equals_transformers_own_load(family):
         )
     assert weights.model.generation_config.to_diff_dict() == unpatched.generation_config.to_diff_dict()
     assert not hasattr(weights.model.config, "quantization_config") and weights.notes == ()
+
+
+@pytest.mark.parametrize(("family", "precision"), [("qwen3_vl", "int4"), ("qwen3_5", "bf16"), ("gemma4_26b", "int8")])
+def test_the_fast_decoder_finds_its_large_matrices_joined(family, precision):
+    weights = load_weights(tiny_checkpoint(family), name=family, precision=precision, device=torch.device("cpu"))
+    state = weights.model.get_decoder().state_dict(keep_vars=True)
+    places = {
+        name: tensor.data_ptr() for name, tensor in state.items() if not name.endswith(("_a.weight", "_b.weight"))
+    }
+    read_decoder(weights.model, weights.dtype)
+    assert [name for name, place in places.items() if state[name].data_ptr() != place] == []
 
 
 def test_loaders_share_weights_until_the_last_lets_go_or_the_files_change(tmp_path):
@@ -204,7 +216,7 @@ def test_quantising_holds_one_dense_matrix_at_a_time(tmp_path, monkeypatch):
     with monkeypatch.context() as uncopied:  # so that the model keeps what was read, and the count shows it
         uncopied.setattr(streaming, "owned", lambda tensor: tensor)
         dense = load(edited_copy("qwen3", tmp_path), "bf16")
-    assert max(alive) >= 14
+    assert max(alive) >= 8
     del dense, storages[:], alive[:]
     load(tmp_path, "int4")
     assert max(alive) <= 1

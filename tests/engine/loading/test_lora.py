@@ -89,6 +89,7 @@ def test_strength_scales_the_change_and_each_has_weights_of_its_own(adapter):
     base = tiny_checkpoint("qwen2_5_vl")
     none, half = (load(base, device="cpu", lora=folder, lora_strength=strength) for strength in (0, 0.5))
     assert none.weights is load(base, device="cpu").weights is not half.weights
+    assert [vlm.run([]).report()["lora"] for vlm in (none, half)] == [None, f"{folder} x 0.5"]
     for name, weight in half.weights.model.named_parameters():
         torch.testing.assert_close(weight, (none.weights.model.get_parameter(name) + merged[name]) / 2)
     with pytest.raises(FoveaError, match="lora_strength is nan"):

@@ -16,7 +16,7 @@ from fovea_vlm import Request, load
 from fovea_vlm.engine.decoder.attention import Attention
 from fovea_vlm.engine.decoder.sampler import Sampler
 from fovea_vlm.engine.decoder.state import DecodeState
-from fovea_vlm.engine.runtime import features, runner
+from fovea_vlm.engine.runtime import features, runner, sizing
 from fovea_vlm.engine.vlm import Vlm
 from fovea_vlm.errors import FoveaError
 from workbench.checkpoints import tiny_checkpoint
@@ -213,14 +213,29 @@ def test_an_unexpected_error_in_one_request_fails_it_alone(vlm, monkeypatch):
     assert "IndexError" in str(outcomes[1]) and outcomes[0].text == outcomes[2].text
 
 
-def test_a_draining_batch_moves_to_a_smaller_step(vlm, monkeypatch):
+@pytest.mark.parametrize(("patience", "rows"), [(0, [4, 4, 2, 2, 2, 2, 1, 1, 1]), (2, [4, 4, 4, 4, 2, 2, 2, 2, 1])])
+def test_a_draining_batch_moves_to_a_smaller_step(vlm, monkeypatch, patience, rows):
+    monkeypatch.setattr("fovea_vlm.engine.decoder.state._PATIENT_STEPS", patience)
     requests = [
         replace(ASK, max_tokens=limit, sampling="custom", seed=limit, repetition_penalty=1.5) for limit in (2, 2, 6, 10)
     ]
     expected, answer, sizes = answered(vlm, requests, batch_size=1)[0], DecodeState._answer, []
     monkeypatch.setattr(DecodeState, "_answer", lambda state, rows: sizes.append(rows) or answer(state, rows))
-    assert answered(vlm, requests)[0] == expected
-    assert sizes == [4, 4, 2, 2, 2, 2, 1, 1, 1]
+    assert answered(vlm, requests)[0] == answered(vlm, requests)[0] == expected
+    assert sizes == 2 * rows  # the second run has the first one's state
+
+
+@pytest.mark.parametrize("has_room", [False, True])
+def test_a_large_batch_takes_larger_steps_only_with_room_to_spare(vlm, monkeypatch, has_room):
+    requests = [replace(ASK, prompt=f"{number} cats. " * 4, max_tokens=3) for number in range(16)]
+    expected, advance, chunks = answered(vlm, requests)[0], DecodeState.advance, []
+    monkeypatch.setattr(DecodeState, "advance", lambda *given: chunks.append(len(given[3])) or advance(*given))
+    monkeypatch.setattr(sizing, "MOST_CPU_ROWS", 16)
+    monkeypatch.setattr("fovea_vlm.engine.runtime.scheduler.STEP_TOKENS", 8)
+    spare = sizing.step_bytes(vlm.weights, 2048)
+    monkeypatch.setattr(sizing, "rows_for", lambda _, rows, each, step: rows - (step > spare and not has_room))
+    texts, report = answered(vlm, requests)
+    assert (texts, report["batch_size"], max(chunks)) == (expected, 16, 16 if has_room else 1)
 
 
 @pytest.mark.parametrize("decoder", ["auto", "stock"])

@@ -104,6 +104,12 @@ def test_replace_does_what_its_preview_shows(tmp_path, replacement, expected):
     assert (tmp_path / "a.txt").read_text() == "Man, woman, (a), man"
 
 
+def test_removed_words_leave_one_space(tmp_path):
+    fill(tmp_path, a="ohwx, This is a cat. So is This is", b="This is a dog")
+    preview = review(tmp_path).preview(Replacement("This is", ""))
+    assert [example["after"].rstrip() for example in preview["examples"]] == ["ohwx, a cat. So is", "a dog"]
+
+
 def test_a_caption_that_a_replacement_empties_is_missing_again(tmp_path):
     fill(tmp_path, a="I cannot.\n")
     replacement = Replacement("I cannot.", "")

@@ -11,6 +11,7 @@ from PIL import Image
 
 from fovea_vlm.engine.chat.presets import prompt_for
 from fovea_vlm.engine.request import Request
+from fovea_vlm.engine.tasks.dataset_history import History
 from fovea_vlm.engine.tasks.dataset_pace import Pace
 from fovea_vlm.engine.tasks.dataset_survey import Options, Survey
 from fovea_vlm.errors import FoveaError
@@ -171,6 +172,15 @@ print(json.dumps({row["image"].width: row["text"] for row in rows}))
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "cache"), "USE_TORCH": "0"}
     rows = subprocess.check_output([sys.executable, "-c", load], cwd=tmp_path, env=offline)
     assert json.loads(rows) == {"1": 'mine, "été"\nsecond', "2": "new"}
+
+
+def test_an_export_alone_says_so_and_an_undo_says_that_it_is_out_of_date(tmp_path):
+    fill(tmp_path, {"a.png": ""})
+    finish(surveyed(tmp_path))
+    survey = surveyed(tmp_path, export="metadata.jsonl")
+    assert "metadata.jsonl is up to date" in finish(survey)["notes"][0]
+    history = History(survey.dataset)
+    assert "metadata.jsonl is out of date" in str(history.restore(history.last()))
 
 
 def test_an_export_keeps_the_earlier_file_and_its_other_columns(tmp_path):

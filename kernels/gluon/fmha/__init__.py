@@ -1,0 +1,1 @@
+"""The warp-specialised design of `blackwell_fmha`: one warp loads K and V, and others multiply and do the softmax."""

@@ -1,0 +1,26 @@
+"""What one compiled variant is made for. Lengths, strides and the kind of span are not in it."""
+
+from dataclasses import dataclass
+from functools import cache
+
+HEAD_DIMS = (128, 256)
+HOPPER, BLACKWELL = (90,), (100, 103)  # RTX 50 has neither wgmma nor tcgen05
+
+
+@dataclass(frozen=True, eq=False)  # made once for each variant, and hashed at every launch
+class Shape:
+    kv_heads: int
+    group: int
+    dim: int
+    consumers: int  # warpgroups that do the softmax
+    rows: int  # of each consumer
+    keys: int
+    stages: int
+    tensor_memory: bool
+
+
+@cache
+def shape_for(sm: int, kv_heads: int, group: int, dim: int) -> Shape:
+    """Two stages of K and V, with Q, fill most of the shared memory."""
+    consumers, rows = (1, 128) if sm in BLACKWELL else (2, 64)
+    return Shape(kv_heads, group, dim, consumers, rows, 16384 // dim, 2, sm in BLACKWELL)
