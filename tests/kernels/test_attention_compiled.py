@@ -147,7 +147,7 @@ def test_text_heads_fit_in_64_kb(arch, dim, release):
     matrix(
         [
             *product(["gfx1201", "gfx1100", "sm_120"], [72], RELEASES),
-            *(("gfx1201", 128, "installed"), ("sm_89", 128, "oldest"), ("sm_121", 128, "oldest")),
+            *(("gfx1201", 128, "installed"), ("sm_89", 128, "oldest"), ("sm_120", 128, "oldest")),
             ("sm_86", 64, "installed"),
         ],
         *(["gfx1201", "gfx1100", "sm_86", "sm_89", "sm_120"], [64, 72, 128], RELEASES),

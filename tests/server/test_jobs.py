@@ -112,7 +112,7 @@ def test_the_folder_node_chooses_builds_on_and_lists_everything(server, flow, vl
     flow.run()
     assert flow.shown(node) == ["2 written, 0 skipped, 5 failed"]
     warnings = "\n".join(flow.shown(node, "warnings"))
-    listed = "00.png: ", "01.png: ", "02.png: ", "03.png: ", "linked.png is a link", ": more.", "1 .cr2", "limit: 2"
+    listed = "00.png: ", "01.png: ", "02.png: ", "03.png: ", "linked.png is a link", ": more.", "1 .cr2", "later run: 2"
     assert not [words for words in listed if words not in warnings]
     assert flow.shown(files) == [str(folder / name) for name in ("04.png", "05.png")]
     texts = flow.shown(captions)

@@ -232,6 +232,7 @@ def test_a_variant_without_a_kernel_is_left_to_its_package_and_counted_at_its_un
             state[key] = (groups / state[f"{key}_scale"][..., None]).round().flatten(1).to(torch.int8)
 
     scheme = compressed("int-quantized", num_bits=8, strategy="group", group_size=128)
+    scheme["config_groups"]["group_0"]["format"] = scheme["format"]  # transformers 5.17 reads it only there
     folder = edited_copy(
         "qwen3", tmp_path, quantise, quantization_config={"quant_method": "compressed-tensors"} | scheme
     )

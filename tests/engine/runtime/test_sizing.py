@@ -10,7 +10,7 @@ MIB = 2**20
 
 @pytest.mark.parametrize("kind", ["cuda", "xpu"])
 @pytest.mark.parametrize(
-    ("free", "reserve", "rows"), [(100, 0, 1), (3000, 0, 9), (3000, 700, 7), (3000, 2000, 1), (60000, 700, 64)]
+    ("free", "reserve", "rows"), [(100, 0, 1), (3000, 0, 9), (3000, 700, 7), (3000, 2000, 1), (60000, 700, 128)]
 )
 def test_the_batch_follows_free_memory_inside_comfyuis_reserve(monkeypatch, kind, free, reserve, rows):
     gpu = getattr(torch, kind)

@@ -144,7 +144,7 @@ def test_a_stopped_run_redoes_what_another_overwrote_but_not_what_a_person_edite
 def test_a_trial_on_a_few_files_is_the_start_of_the_whole_run(tmp_path):
     before = fill(tmp_path, 5)
     report = finish(surveyed(tmp_path, existing="overwrite", limit=2), "trial")
-    assert (report["written"], report["remaining"]) == (2, 3) and "limit: 3" in report["notes"][0]
+    assert (report["written"], report["remaining"]) == (2, 3) and "later run: 3" in report["notes"][0]
     assert finish(surveyed(tmp_path, existing="overwrite"))["skipped"] == 2
     assert texts(tmp_path) == ["trial"] * 2 + ["new"] * 3
     restore(tmp_path)

@@ -33,7 +33,7 @@ GPUS = {
     "sm_80": ((8, 0), True, False, MIXED),
     "sm_86": ((8, 6), True, False, MIXED),
     "sm_89": ((8, 9), True, True, MIXED),
-    "sm_90": ((9, 0), True, True, (F, F, F, S, F, F, S, K)),
+    "sm_90": ((9, 0), True, True, (F, F, F, F, F, F, S, K)),
     "sm_100": ((10, 0), True, True, MIXED),
     "sm_103": ((10, 3), True, True, MIXED),
     "sm_120": ((12, 0), True, True, MIXED),

@@ -83,7 +83,8 @@ def test_other_arithmetic_on_a_quantised_weight_raises():
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "int8"])
-def test_joined_projections_are_in_memory_once(tmp_path, precision):
+def test_joined_projections_are_in_memory_once(tmp_path, monkeypatch, precision):
+    monkeypatch.setattr("fovea_vlm.engine.loading.streaming._JOINED", ())  # as in a model that was loaded elsewhere
     folder = shutil.copytree(tiny_checkpoint("qwen2"), tmp_path / "unshared")
     attention = load_weights(folder, name="tiny", precision=precision, device=CPU).model.model.layers[0].self_attn
     projections = attention.q_proj, attention.k_proj, attention.v_proj
