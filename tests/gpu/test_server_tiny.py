@@ -21,7 +21,7 @@ def test_another_pack_calls_the_custom_ops(server):
 
 
 def test_2000_mixed_runs_leave_memory_flat(server):
-    rounds = soak(server, rounds=10, backends=5)
+    rounds = soak(server, rounds=5, backends=10)
     end = freed(server, forget=True)
     settled, last = rounds[1], rounds[-1]
     assert last["vram"] > end["vram"]  # so it did run on the GPU

@@ -169,6 +169,20 @@ def vram():
     return 0 if management.cpu_mode() else torch.cuda.memory_allocated()
 
 
+class Mallinfo(ctypes.Structure):
+    _fields_ = (("before", ctypes.c_size_t * 4), ("mapped", ctypes.c_size_t), ("between", ctypes.c_size_t * 2),
+                ("used", ctypes.c_size_t), ("after", ctypes.c_size_t * 2))  # fmt: skip
+
+
+def heap():
+    """What is allocated, where glibc says so. The resident size also swings with the holes between."""
+    ask = getattr(ctypes.CDLL(None), "mallinfo2", None) if sys.platform == "linux" else None
+    if ask is None:
+        return psutil.Process().memory_info().rss
+    ask.restype = Mallinfo
+    return ask().used + ask().mapped
+
+
 @PromptServer.instance.routes.get("/neighbour/memory")
 async def memory(_):
     gc.collect()
@@ -178,6 +192,7 @@ async def memory(_):
     return web.json_response(
         {
             "host": psutil.Process().memory_info().rss,
+            "heap": heap(),
             "vram": vram(),
             "loaded": sum(type(model).__name__ == "WholeModelPatcher" for model in management.loaded_models()),
             "alive": sum(type(thing).__qualname__ == "Weights" and is_ours(thing) for thing in gc.get_objects()),

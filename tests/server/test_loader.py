@@ -137,7 +137,7 @@ def test_a_model_saved_over_a_loaded_one_is_loaded(server):
 @pytest.mark.full
 def test_200_mixed_runs_leave_host_memory_flat(server):
     rounds = soak(server, rounds=5, backends=1)
-    assert min(each["host"] for each in rounds[-2:]) - rounds[1]["host"] < 32 * 2**20
+    assert min(each["heap"] for each in rounds[-2:]) - rounds[1]["heap"] < 32 * 2**20
     assert rounds[-1]["alive"] == rounds[1]["alive"]
     assert "memory leak" not in server.log
 

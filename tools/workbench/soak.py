@@ -4,6 +4,7 @@ import json
 from copy import deepcopy
 from itertools import count, cycle, islice
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 from fovea_vlm.patches.attention.names import CHOICES
@@ -38,7 +39,7 @@ def soak(server: Server, rounds: int, backends: int) -> list[dict[str, Any]]:
     server.wait_until_ready()
     numbers = count()  # greedy answers ignore the seed, and ComfyUI's cache does not
     templates = [_template(server, *run) for run in _TEN_RUNS]
-    memory, answers = [], []
+    memory, answers, started = [], [], monotonic()
     for _ in range(rounds):
         choices, texts = cycle(CHOICES), []
         for family, precision in _MODELS:
@@ -48,7 +49,7 @@ def soak(server: Server, rounds: int, backends: int) -> list[dict[str, Any]]:
         answers.append(texts)
         server.fetch("/history", {"clear": True})
         memory.append(server.ask("/neighbour/memory"))
-        print(f"Round {len(memory)}: {memory[-1]}", flush=True)
+        print(f"Round {len(memory)}, at {monotonic() - started:.0f} s: {memory[-1]}", flush=True)
     assert all(texts == answers[0] for texts in answers), answers
     return memory
 
