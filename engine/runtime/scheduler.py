@@ -142,13 +142,14 @@ class Scheduler:
         if self._small >= _SMALL_IN_A_ROW:
             self._most_rows = self._wanted_rows
         self._capacity, self._small = sizing.capacity_for(sequence.reach * 5 // 4 if outgrown else sequence.reach), 0
-        wanted = self.rows = max(1, min(self._most_rows, remaining))
+        wanted = max(1, min(self._most_rows, remaining))
         tokens = sequence.longest_chunk
         self._runner.close()
         roomy = self._runner.rows_that_fit(wanted, self._capacity, LARGE_STEP_TOKENS) == wanted >= _LARGE_BATCH
         self._step_tokens = LARGE_STEP_TOKENS if roomy else STEP_TOKENS
         if wanted > 1:
             tokens = max(self._step_tokens, tokens, min(tokens * 5 // 4, MOST_CHUNK_TOKENS))
+        self.rows = self._runner.rows_that_fit(wanted, self._capacity, tokens)  # what is halved if memory runs out
         with self._context.timed("setup"):
             self.rows = self._runner.open(wanted, self._capacity, tokens)
         if self._asked and self.rows < min(self._asked, remaining) and self._most_rows == self._wanted_rows:

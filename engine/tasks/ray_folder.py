@@ -22,7 +22,8 @@ from .reports import Report, merged
 if TYPE_CHECKING:
     from ..vlm import Vlm
 
-_FILES_A_CALL = {True: 64, False: 8}  # one full batch, on a GPU and on the CPU
+_FILES_A_CALL = {True: 64, False: 8}  # on a GPU and on the CPU
+_MOST_CALLS = 8192  # before anything runs, Ray spends a millisecond and 6 KiB on each
 _CALLS_AT_ONCE = 6  # in each worker: while a call waits for its longest answer, the next ones fill the batch
 _FILES_TO_LOOK_FOR = 16
 
@@ -104,6 +105,7 @@ class RayCaptioning:
         jobs, workers = self.survey.pending, self.workers
         # Smaller for a small folder, so that the first worker to be ready does not take it all.
         size = max(1, min(_FILES_A_CALL[workers.on_gpu], len(jobs) // (workers.number * _CALLS_AT_ONCE)))
+        size = max(size, -(-len(jobs) // _MOST_CALLS))
         for first in range(0, len(jobs), size):
             files = [(job.file, job.old_caption) for job in jobs[first : first + size]]
             yield pyarrow.table({"json": [json.dumps({"first": first, "files": files})]})

@@ -8,11 +8,12 @@ from ..profiles.attention_tiles import step_tile
 from ..profiles.gpu import describe
 from ..reference.decode_attention import MAX_SPLITS
 from .flash import load_dims
-from .launcher import Launcher, take_short_turn
+from .launcher import Launcher, take_short_turn, take_turn
 from .softmax import FLOOR, LOG2_E, absorb, normaliser
 from .tiles import prefetch
 
 _JOINED_DIMS = 32
+_SHORT_CACHE = 4096  # slots. With 16,384, letting the next kernel start at once cost a sixth
 
 
 @Launcher
@@ -33,15 +34,17 @@ def _attend_split(
     KEYS: tl.constexpr,
     WIDTH: tl.constexpr,
     EARLY: tl.constexpr,
+    SHORT: tl.constexpr,
 ) -> None:
+    take_turn(EARLY and not SHORT)
     split, splits, kv_head, row = tl.program_id(0), tl.num_programs(0), tl.program_id(1), tl.program_id(2)
     pair = row * tl.num_programs(1) + kv_head
     corner = pair.to(tl.int64) * slots * DIM
-    if EARLY:
+    if SHORT:
         lines = tl.minimum(split * KEYS * DIM + tl.arange(0, KEYS * WIDTH // 64) * 64, slots * DIM - 1)
         prefetch(k_cache + corner + lines)
         prefetch(v_cache + corner + lines)
-    take_short_turn(EARLY)
+    take_short_turn(SHORT)
     length = tl.minimum(tl.load(lengths + row), slots)
     member = tl.arange(0, ROWS)
     live = member < GROUP
@@ -81,13 +84,16 @@ def _join_splits(
     WIDTH: tl.constexpr,
     SPLITS: tl.constexpr,
     EARLY: tl.constexpr,
+    SHORT: tl.constexpr,
 ) -> None:
     head, row = tl.program_id(1), tl.program_id(2)
     first = tl.program_id(0) * WIDTH
     live = tl.arange(0, SPLITS) < splits
     part = (row * tl.num_programs(1) + head) * splits + tl.arange(0, SPLITS)
     statistics = scratch + tl.num_programs(2) * tl.num_programs(1) * splits * DIM
-    take_short_turn(EARLY)
+    take_short_turn(SHORT)
+    if EARLY and not SHORT:
+        tl.extra.cuda.gdc_wait()
     weighted = load_dims(scratch + part * DIM, live, first, WIDTH, DIM)
     tops, totals = tl.load(statistics + 2 * part, live, FLOOR), tl.load(statistics + 2 * part + 1, live, 0.0)
     top = tl.max(tops)
@@ -125,7 +131,7 @@ def decode_attention(
         (splits, kv_heads, rows),
         (q, k_cache, v_cache, lengths, scratch),
         (*q.stride()[:2], slots, float(scale)),
-        (group, dim, _padded(group), keys, width, early),
+        (group, dim, _padded(group), keys, width, early, early and slots <= _SHORT_CACHE),
         num_warps=4,
         num_stages=stages,
         **options,
@@ -134,7 +140,7 @@ def decode_attention(
         (-(-dim // _JOINED_DIMS), heads, rows),
         (scratch, None if sinks is None else sinks.contiguous(), out),
         (*out.stride()[:2], splits),
-        (dim, _JOINED_DIMS, MAX_SPLITS, early),
+        (dim, _JOINED_DIMS, MAX_SPLITS, early, early and slots <= _SHORT_CACHE),
         num_warps=1,
         **options,
     )

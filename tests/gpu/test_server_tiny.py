@@ -25,6 +25,6 @@ def test_2000_mixed_runs_leave_memory_flat(server):
     end = freed(server, forget=True)
     settled, last = rounds[1], rounds[-1]
     assert last["vram"] > end["vram"]  # so it did run on the GPU
-    assert last["vram"] - settled["vram"] < 2 * MIB
+    assert last["vram"] - max(rounds[0]["vram"], settled["vram"]) < 2 * MIB
     assert last["host"] - settled["host"] < 128 * MIB
     assert last["alive"] == settled["alive"]

@@ -206,6 +206,21 @@ def test_one_request_that_never_fits_fails_alone_and_the_batch_recovers(vlm, mon
     assert set(rows) == {4}
 
 
+def test_a_cache_that_fits_no_row_fails_its_request_at_the_first_try(vlm, monkeypatch):
+    warm_up = DecodeState.warm_up
+
+    def failing(state):
+        if state.capacity > 1024:
+            raise torch.OutOfMemoryError
+        warm_up(state)
+
+    monkeypatch.setattr(DecodeState, "warm_up", failing)
+    monkeypatch.setattr(runner.Runner, "rows_that_fit", lambda _, rows, capacity, step: 1 if capacity > 1024 else rows)
+    run = vlm.run([replace(ASK, max_tokens=2000), *[ASK] * 4])
+    assert [isinstance(outcome, FoveaError) for _, outcome in run] == [True, False, False, False, False]
+    assert (run.report()["batch_size"], run.report()["notes"]) == (4, [])
+
+
 def test_an_unexpected_error_in_one_request_fails_it_alone(vlm, monkeypatch):
     build = vlm.prompter.build
     monkeypatch.setattr(vlm.prompter, "build", lambda request, **how: build([request][request.seed], **how))
