@@ -17,7 +17,6 @@ from ...errors import FoveaError
 from ..chat.presets import presets, prompt_for
 from ..limits import validate
 from ..request import Reply, Request
-from .dataset import check_question
 from .dataset_commit import answer_of
 from .dataset_files import about_file, is_video
 from .dataset_survey import Options
@@ -76,9 +75,7 @@ class Captioner:
 
         with self._lock:
             if self._run is None:
-                vlm = load(**self._loading)
-                check_question(vlm, self._template)
-                self._run = SharedRun(vlm, self._options.batch_size)
+                self._run = SharedRun(lambda: load(**self._loading), self._template, self._options.batch_size)
             return self._run
 
     def _values(self, batch: Mapping[str, Any]) -> Any:

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 
 from ...errors import FoveaError
 from ..request import Request
-from .dataset import check_question
 from .dataset_survey import request_about
 from .shared_run import SharedRun
 
@@ -32,9 +31,7 @@ class FolderWorker:
         try:
             if not any(os.path.lexists(root / file) for file in some_files):
                 raise FoveaError(f"The files in {root} are not there. Mount it at that path on every machine.")
-            vlm = load()
-            check_question(vlm, template)
-            self._run = SharedRun(vlm, batch_size)
+            self._run = SharedRun(load, template, batch_size)
         except FoveaError as error:  # raised here, it would reach the user inside pages of Ray's tracebacks
             self._problem = f"On {socket.gethostname()}: {error}"
 

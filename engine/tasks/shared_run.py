@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from itertools import count
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...errors import FoveaError
 from ..request import Reply, Request
+from .dataset import check_question
 from .reports import merged
 
 if TYPE_CHECKING:
@@ -20,11 +21,14 @@ Promise = Future[Reply | FoveaError]
 
 
 class SharedRun:
-    def __init__(self, vlm: Vlm, batch_size: int) -> None:
+    def __init__(self, load: Callable[[], Vlm], template: Request, batch_size: int) -> None:
         self.report: dict[str, Any] = {}  # of everything that was answered so far
-        self._vlm, self._batch_size = vlm, batch_size
+        self._batch_size = batch_size
         self._waiting: deque[tuple[Request, Promise]] = deque()
         self._engine = ThreadPoolExecutor(1, "fovea-engine")
+        # Each thread that uses torch keeps its own OpenMP threads, and with more of them than cores all run slower.
+        self._vlm = self._engine.submit(load).result()
+        self._engine.submit(check_question, self._vlm, template).result()
 
     def answer(self, requests: Iterable[Request]) -> list[Reply | FoveaError]:
         asked = [(request, Promise()) for request in requests]

@@ -128,7 +128,7 @@ def test_a_prefix_keeps_the_old_captions(folder, loads):
 
 
 def test_a_later_call_joins_the_batch_of_an_earlier_one(vlm, monkeypatch):
-    run, begun, rows = SharedRun(vlm, 4), Event(), []
+    run, begun, rows = SharedRun(lambda: vlm, QUESTION, 4), Event(), []
     long, short = replace(QUESTION, max_tokens=30), [replace(QUESTION, max_tokens=n) for n in (4, 5, 6)]
     expected = [reply.text for reply in vlm.generate([long, *short])]
 
@@ -149,7 +149,7 @@ def test_a_later_call_joins_the_batch_of_an_earlier_one(vlm, monkeypatch):
 
 
 def test_an_error_of_the_engine_reaches_the_caller_and_the_next_call_works(vlm, monkeypatch):
-    run = SharedRun(vlm, 0)
+    run = SharedRun(lambda: vlm, QUESTION, 0)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(Context, "finish", lambda *_: 1 / 0)
         run.answer([QUESTION] * 30)
