@@ -20,7 +20,7 @@ from triton.experimental.gluon.language.nvidia.blackwell import (
 from .rings import Ring, await_tile, free_barrier, load, new_barriers, new_ring, tile
 from .rows import Block, Call, absorb, new_softmax, new_staging, normaliser, scaled, stage_queries, write_answers
 
-_SLICE = gl.constexpr(64)  # columns of the sums that are in registers at a time
+_SLICE = gl.constexpr(32)  # columns of the sums that are in registers at a time
 
 
 class Exchange(NamedTuple):

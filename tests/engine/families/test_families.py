@@ -58,7 +58,11 @@ def test_replayed_graphs(family):
     with imitated_graphs() as states:
         errors, report = errors_in_chunks_and_mixed_steps(vlm, family not in TEXT_ONLY, tokens=12)
     vlm.weights.resident.clear()
-    assert errors.max() < 2e-4 and report["graph"] and any(states[-1].prompt_graphs.values())
+    assert errors.max() < 2e-4
+    if family.endswith(("_moe", "_26b")):  # on the CPU the host sorts tokens by expert, which no replay repeats
+        assert not report["graph"] and any("ran uncaptured" in note for note in report["notes"])
+    else:
+        assert report["graph"] and any(states[-1].prompt_graphs.values())
 
 
 @pytest.mark.parametrize("family", FAMILIES)
