@@ -74,6 +74,7 @@ def test_key_masks_and_sinks_compile(arch, release):
     *call, _ = causal(128)
     binary = compiled(arch, *call, Mask(keys=torch.ones(1, 9, dtype=torch.bool)), torch.zeros(4))
     assert "LDG.E.U8" in binary.sass
+    assert arch == "sm_90" or binary.spilled_bytes == 0
 
 
 @cross_compiled
@@ -94,7 +95,7 @@ def test_a_gpu_that_would_abort_the_compiler_is_refused():
 @pytest.mark.parametrize("arch", ARCHES)
 @cross_compiled
 def test_every_mask_matches_float64(arch):
-    for seed, kind in enumerate(MASKS):
+    for seed, kind in enumerate((*MASKS, "holes")):  # a key mask changes the tile, so it meets both head sizes
         cases = Cases((kind, arch), "cpu", BF16)
         heads, kv_heads = cases.dice.choice([(1, 1), (3, 1), (4, 2)])
         call = *cases.attention(kind, heads, kv_heads, shape.HEAD_DIMS[seed % 2], 330), cases.normal(heads) + 3

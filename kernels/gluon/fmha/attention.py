@@ -29,7 +29,8 @@ def attention(
     if gpu.sm not in HOPPER + BLACKWELL or dim not in HEAD_DIMS or not keys:  # another GPU would abort the compiler
         raise ValueError(f"the kernel has no form for {keys} keys with heads of {dim} on {gpu.arch}")
     q, k, v = aligned(q), aligned(k), aligned(v)
-    shape, together = shape_for(gpu.sm, kv_heads, heads // kv_heads, dim), kv_heads if queries <= _FEW_QUERIES else 1
+    shape = shape_for(gpu.sm, kv_heads, heads // kv_heads, dim, mask.keys is not None)
+    together = kv_heads if queries <= _FEW_QUERIES else 1
     sources = (_Descriptor(x, x.shape, x.stride(), [1, 1, shape.keys, dim], _TILES) for x in (k, v))
     spans = spans_for(mask, batch, q.device)
     out = q.new_empty((batch, queries, heads, dim))

@@ -20,7 +20,9 @@ class Shape:
 
 
 @cache
-def shape_for(sm: int, kv_heads: int, group: int, dim: int) -> Shape:
+def shape_for(sm: int, kv_heads: int, group: int, dim: int, key_mask: bool) -> Shape:
     """Two stages of K and V, with Q, fill most of the shared memory."""
     consumers, rows = (1, 128) if sm in BLACKWELL else (2, 64)
-    return Shape(kv_heads, group, dim, consumers, rows, 16384 // dim, 2, sm in BLACKWELL)
+    # On Blackwell a thread holds a whole row, and 128 scores beside their mask would spill.
+    keys = 64 if key_mask and sm in BLACKWELL else 16384 // dim
+    return Shape(kv_heads, group, dim, consumers, rows, keys, 2, sm in BLACKWELL)
