@@ -1,8 +1,9 @@
-"""Inputs for one-token attention and for RoPE."""
+"""Inputs for attention over the KV cache, and for RoPE."""
 
 import torch
 
 from ..reference.decode_attention import decode_attention, scratch_for
+from ..reference.lookahead_attention import lookahead_attention
 from ..reference.rope import qk_rope
 from . import Samples, makers
 
@@ -18,6 +19,11 @@ def samples(device: torch.device, dtype: torch.dtype) -> Samples:
             decode_attention,
             (random(2, heads, dim), *caches, lengths, dim**-0.5, sinks, scratch, blank(2, heads, dim)),
         )
+
+    for heads, dim, cached, first, stop in ((10, 128, 130, 0, 8), (2, 512, 9, 3, 4)):
+        places = torch.tensor([cached], device=device), torch.arange(first, stop, device=device)
+        q, scratch = random(stop - first, heads, dim), scratch_for(stop - first, heads, dim, device)
+        yield lookahead_attention, (q, *random(2, 2, 78, dim), *places, dim**-0.5, scratch, blank(*q.shape))
 
     for dim, width, pairing, rounding in (
         (72, 72, "half", "once"),

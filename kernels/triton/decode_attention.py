@@ -12,7 +12,7 @@ from .launcher import Launcher, take_short_turn, take_turn
 from .softmax import FLOOR, LOG2_E, absorb, normaliser
 from .tiles import prefetch
 
-_JOINED_DIMS = 32
+JOINED_DIMS = 32
 _SHORT_CACHE = 4096  # slots. With 16,384, letting the next kernel start at once cost a sixth
 
 
@@ -73,7 +73,7 @@ def _attend_split(
 
 @Launcher
 @triton.jit(do_not_specialize=["out_row", "out_head", "splits"], do_not_specialize_on_alignment=["sinks", "out"])
-def _join_splits(
+def join_splits(
     scratch: tl.tensor,
     sinks: tl.tensor | None,
     out: tl.tensor,
@@ -121,7 +121,7 @@ def decode_attention(
     room = scratch.numel() // (rows * heads * (dim + 2))
     if not room:
         raise ValueError("the scratch buffer was made for a smaller call")
-    gpu, group, width = describe(q.device), heads // kv_heads, _padded(dim)
+    gpu, group, width = describe(q.device), heads // kv_heads, padded(dim)
     keys, stages = step_tile(gpu, width * q.element_size())
     splits = min(max(1, 2 * gpu.processors // (rows * kv_heads)), -(-slots // keys), MAX_SPLITS, room)
     # From Hopper on, a kernel can be launched while the one before it still runs, and wait inside.
@@ -131,21 +131,21 @@ def decode_attention(
         (splits, kv_heads, rows),
         (q, k_cache, v_cache, lengths, scratch),
         (*q.stride()[:2], slots, float(scale)),
-        (group, dim, _padded(group), keys, width, early, early and slots <= _SHORT_CACHE),
+        (group, dim, padded(group), keys, width, early, early and slots <= _SHORT_CACHE),
         num_warps=4,
         num_stages=stages,
         **options,
     )
-    _join_splits(
-        (-(-dim // _JOINED_DIMS), heads, rows),
+    join_splits(
+        (-(-dim // JOINED_DIMS), heads, rows),
         (scratch, None if sinks is None else sinks.contiguous(), out),
         (*out.stride()[:2], splits),
-        (dim, _JOINED_DIMS, MAX_SPLITS, early, early and slots <= _SHORT_CACHE),
+        (dim, JOINED_DIMS, MAX_SPLITS, early, early and slots <= _SHORT_CACHE),
         num_warps=1,
         **options,
     )
 
 
-def _padded(size: int) -> int:
+def padded(size: int) -> int:
     """A side of a matrix product is a power of two, and at least 16."""
     return max(16, 1 << (size - 1).bit_length())

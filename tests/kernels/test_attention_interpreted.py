@@ -110,6 +110,25 @@ def test_one_token_attention_matches_float64(seed):
     assert (found := error(call[-1], exact_step(call))) < LIMITS[cases.dtype], found
 
 
+@pytest.mark.parametrize("seed", seeds(12, 36))
+@interpreted
+def test_attention_of_drafted_tokens_matches_float64(seed):
+    from fovea_vlm.kernels.reference.lookahead_attention import lookahead_attention as reference
+    from fovea_vlm.kernels.triton import lookahead_attention as module
+
+    cases = Cases(seed, "cpu", list(LIMITS)[seed % 3])
+    held = cases.dice.choice([3, 8, 61, 150])
+    cached = [1, held - 2, held, held + 1, 2 * held + 5][seed % 5]
+    places = cases.dice.choice([range(8), range(3), range(2), range(1), range(5, 6)])
+    call, expected = cases.lookahead(*GROUPS[seed % len(GROUPS)], cases.dice.choice(HEAD_DIMS), held, cached, places)
+    gpu = gpu_named("gfx1201") if seed % 4 < 2 else module.describe(torch.device("cpu"))
+    for attend in (reference, module.lookahead_attention):
+        call[-1].fill_(torch.nan)
+        with patch.object(module, "describe", lambda _: gpu):
+            attend(*call)
+        assert (found := error(call[-1], expected)) < LIMITS[cases.dtype], (attend, found)
+
+
 @pytest.mark.parametrize(
     ("pairing", "rounding", "dtype"), list(product(["half", "interleaved"], ["once", "each"], LIMITS))
 )

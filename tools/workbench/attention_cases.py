@@ -10,6 +10,7 @@ from fovea_vlm.kernels.profiles.attention_tiles import Profile
 from fovea_vlm.kernels.reference import attention as reference
 from fovea_vlm.kernels.reference.attention import Mask
 from fovea_vlm.kernels.reference.decode_attention import decode_attention, scratch_for
+from fovea_vlm.kernels.reference.lookahead_attention import SPARE_SLOTS
 
 SPAN_MASKS = ("none", "top_left", "bottom_right", "window", "two_way", "packed", "left_padded", "blocks", "ragged")
 MASKS = (*SPAN_MASKS, "holes")
@@ -91,6 +92,18 @@ class Cases:
         scratch = scratch_for(rows, heads, dim, q.device).fill_(torch.nan)
         out = torch.full(q.shape, torch.nan, device=self.device, dtype=self.dtype)
         return [q, *caches, counts, dim**-0.5, self.normal(heads) + 3 if sinks else None, scratch, out]
+
+    def lookahead(self, heads: int, kv_heads: int, dim: int, held: int, cached: int, places: range) -> tuple[Any, ...]:
+        """The arguments of `lookahead_attention`, and its answer, from the same keys in their order and in no ring."""
+        q, in_order = self.normal(len(places), heads, dim), self.normal(2, kv_heads, cached + places.stop, dim)
+        caches = 50 * self.normal(2, kv_heads, held + SPARE_SLOTS, dim)
+        for token in range(cached + places.stop):
+            caches[:, :, token % held if token < cached else held + token - cached] = in_order[:, :, token]
+        k, v = in_order[:, None]
+        expected = exact(q.transpose(0, 1)[None], k, v, dim**-0.5, Mask("bottom_right", held))
+        counts = (torch.tensor(list(each), device=self.device) for each in ([cached], places))
+        scratch = scratch_for(SPARE_SLOTS, heads, dim, q.device).fill_(torch.nan)
+        return (q, *caches, *counts, dim**-0.5, scratch, torch.full_like(q, torch.nan)), expected[0]
 
     def rope(self, tokens: int, heads: int, kv_heads: int, dim: int, width: int, rounding: str) -> list[Tensor]:
         """q, k, cos and sin, with zeros of both signs and the type's smallest numbers among the inputs."""
