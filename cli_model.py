@@ -24,6 +24,8 @@ _KEYWORDS = (
     "mmproj",
     "lora",
     "lora_strength",
+    "speculation",
+    "draft_model",
 )
 
 
@@ -33,6 +35,8 @@ def add_model_flags(group: argparse._ActionsContainer) -> None:
     choice(group, "vision_attention", ("same", *CHOICES), "another backend for the vision encoder")
     choice(group, "decoder", ("auto", "stock"), "stock is transformers' generate")
     group.add_argument("--strict", action="store_true", help="stop where the chosen attention cannot run")
+    choice(group, "speculation", ("auto", "off"), "draft several tokens and check them in one step; on the CPU only")
+    flag(group, "draft_model", "none", "a smaller model with the same vocabulary, to draft with")
 
 
 def add_weight_flags(group: argparse._ActionsContainer, model: str) -> None:
@@ -48,15 +52,21 @@ def add_weight_flags(group: argparse._ActionsContainer, model: str) -> None:
 def load_model(flags: argparse.Namespace) -> Vlm:
     from .engine.hub.resolve import resolve
     from .engine.loading.devices import resolve_device
-    from .engine.loading.formats import companions_named
+    from .engine.loading.formats import ALONE, Companions, companions_named
     from .engine.loading.precision import plan
+    from .engine.runtime.draft_choice import wants_draft
     from .engine.vlm import load
 
     device, status = resolve_device(flags.device), Status()
 
-    def show(done: int, total: int) -> None:
-        status.show(f"Downloading {flags.model}: {done / 1e9:.2f} of {total / 1e9:.2f} GB", done == total)
+    def download(model: str, precision: str, companions: Companions) -> None:
+        def show(done: int, total: int) -> None:
+            status.show(f"Downloading {model}: {done / 1e9:.2f} of {total / 1e9:.2f} GB", done == total)
 
-    companions = companions_named(flags.mmproj, flags.lora, flags.lora_strength)
-    resolve(flags.model, check=lambda config: plan(config, flags.precision, device, None, companions), progress=show)
+        resolve(model, check=lambda config: plan(config, precision, device, None, companions), progress=show)
+
+    drafts = "draft_model" in flags and wants_draft(flags.draft_model, flags.speculation, device)
+    download(flags.model, flags.precision, companions_named(flags.mmproj, flags.lora, flags.lora_strength))
+    if drafts:
+        download(flags.draft_model, "auto", ALONE)
     return load(flags.model, **{name: getattr(flags, name) for name in _KEYWORDS if name in flags})

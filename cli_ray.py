@@ -12,7 +12,7 @@ from .engine.tasks.ray_folder import RayCaptioning
 from .engine.tasks.ray_session import check_ray, ray_session
 from .errors import FoveaError
 
-_PLACES = {"model": "", "mmproj": "auto", "lora": "none"}  # each with the word that is no path
+_PLACES = {"model": "", "mmproj": "auto", "lora": "none", "draft_model": "none"}  # each with the word that is no path
 
 
 def check_ray_flags(flags: argparse.Namespace) -> None:

@@ -15,6 +15,7 @@ class Journal:
     )
     designs: defaultdict[Phase, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    drafts: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))  # by method
 
     def note(self, *texts: str) -> None:
         """Record fallbacks with their reasons, each once."""

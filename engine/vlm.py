@@ -6,6 +6,7 @@ from operator import length_hint
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor
 
 from ..errors import FoveaError
@@ -14,13 +15,13 @@ from ..patches.attention.patch import AttentionPatch
 from .chat.prompt import Prompter
 from .hub.resolve import resolve
 from .loading.devices import resolve_device
-from .loading.formats import companions_named
+from .loading.formats import ALONE, Companions, companions_named
 from .loading.load import load_weights
 from .loading.precision import plan
 from .loading.weights import Weights
 from .media.images import with_own_images
 from .request import Reply, Request
-from .runtime import sizing
+from .runtime import draft_choice, sizing
 from .runtime.arrivals import bursts
 from .runtime.context import Context, Inspect, Watch
 from .runtime.generation import Generation
@@ -28,6 +29,7 @@ from .runtime.prefixes import CACHE_BYTES
 from .runtime.sequence import MOST_CHUNK_TOKENS
 
 DECODERS = "auto", "stock"
+SPECULATIONS = "auto", "off"
 _UNKNOWN_COUNT = 2**62
 _ROWS_WORTH_EVICTING_FOR = 16
 _PROMPTERS: WeakKeyDictionary[Weights, Prompter] = WeakKeyDictionary()
@@ -42,7 +44,11 @@ class Vlm:
         vision_attention: str = "same",
         decoder: str = "auto",
         strict: bool = False,
+        speculation: str = "auto",
+        draft: Weights | None = None,
     ) -> None:
+        if speculation not in SPECULATIONS:
+            raise FoveaError(f"There is no speculation {speculation!r}. Choose one of: {', '.join(SPECULATIONS)}.")
         if decoder not in DECODERS:
             raise FoveaError(f"There is no decoder {decoder!r}. Choose one of: {', '.join(DECODERS)}.")
         self.weights, self.decoder, self.strict = weights, decoder, strict
@@ -54,6 +60,10 @@ class Vlm:
         if weights not in _PROMPTERS:
             _PROMPTERS[weights] = Prompter(weights.processor, model.config, model.generation_config)
         self.prompter = _PROMPTERS[weights]
+        self.speculation, self.draft = speculation, None
+        if draft is not None and speculation != "off":
+            draft_choice.check_draft(weights, draft)
+            self.draft = Vlm(draft, attention=attention, vision_attention=vision_attention, speculation="off")
 
     def generate(self, requests: Request | Iterable[Request]) -> Iterator[Reply]:
         """Replies in the order of the requests, which are read as they are needed and answered in batches."""
@@ -78,11 +88,17 @@ class Vlm:
         """`count` is the number of requests, if they have no length. `watch` sees every token, and may raise."""
         if batch_size < 0:
             raise FoveaError(f"batch_size is {batch_size}. Give 0 for automatic, or a number of images.")
-        context = Context(
-            self.weights, self.prompter, self._patch, Journal(), watch or (lambda *_: None), inspect, reuse_features
-        )
+        context = self._context(watch, inspect, reuse_features)
         count = count or length_hint(requests) or _UNKNOWN_COUNT
         return Generation(context, requests, count, batch_size, self.decoder == "auto")
+
+    def _context(self, watch: Watch | None, inspect: Inspect | None, reuse: bool) -> Context:
+        weights = self.weights
+        return Context(
+            *(weights, self.prompter, self._patch, Journal(), watch or (lambda *_: None), inspect, reuse),
+            speculates=self.speculation == "auto" and not draft_choice.obstacle(weights.device, weights.dtype),
+            draft=self.draft._context(None, None, reuse) if self.draft else None,
+        )
 
     def working_bytes(self, request: Request, count: int = 1) -> int:
         """The memory that answering takes beside the weights: KV cache, prefix cache and one step."""
@@ -112,12 +128,27 @@ def load(
     mmproj: str | Path = "auto",
     lora: str | Path = "none",
     lora_strength: float = 1.0,
+    speculation: str = "auto",
+    draft_model: str | Path = "none",
 ) -> Vlm:
     """Load a model's folder or file, or a hub id, which is downloaded if it is not on disk."""
     place = resolve_device(device)
     companions = companions_named(mmproj, lora, lora_strength)
-    path = resolve(str(model), check=lambda config: plan(config, precision, place, None, companions))
-    weights = load_weights(path, name=str(model), precision=precision, device=place, companions=companions)
-    vlm = Vlm(weights, attention=attention, vision_attention=vision_attention, decoder=decoder, strict=strict)
+    drafts = draft_choice.wants_draft(draft_model, speculation, place)
+    weights = _weights_of(str(model), precision, place, companions)
+    vlm = Vlm(
+        weights,
+        attention=attention,
+        vision_attention=vision_attention,
+        decoder=decoder,
+        strict=strict,
+        speculation=speculation,
+        draft=_weights_of(str(draft_model), "auto", place, ALONE) if drafts else None,
+    )
     weights.to_device()
     return vlm
+
+
+def _weights_of(model: str, precision: str, device: torch.device, companions: Companions) -> Weights:
+    path = resolve(model, check=lambda config: plan(config, precision, device, None, companions))
+    return load_weights(path, name=model, precision=precision, device=device, companions=companions)

@@ -127,22 +127,45 @@ class FoveaLoadModel(io.ComfyNode):
                     advanced=True,
                     tooltip="1 is the adapter as it was trained. Changing this loads the model again.",
                 ),
+                io.Combo.Input(
+                    "speculation",
+                    options=["auto", "off"],
+                    optional=True,
+                    advanced=True,
+                    tooltip="auto drafts several tokens and checks them in one step, while that saves time. "
+                    "The model still chooses every token. It runs only on the CPU.",
+                ),
+                io.Combo.Input(
+                    "draft_model",
+                    options=list(dict.fromkeys(["none", *models])),
+                    optional=True,
+                    advanced=True,
+                    tooltip="A much smaller model with the same vocabulary, to draft with. It needs device cpu.",
+                ),
             ],
             outputs=[VlmWire.Output("vlm", tooltip="The model, for the other Fovea nodes.")],
             hidden=[io.Hidden.unique_id],
         )
 
     @classmethod
-    def validate_inputs(cls, model: str, device: str, mmproj: str = "auto", lora: str = "none") -> bool:
+    def validate_inputs(
+        cls, model: str, device: str, mmproj: str = "auto", lora: str = "none", draft_model: str = "none"
+    ) -> bool:
         # These lists differ between machines. Loading says what is missing far better than "value not in list".
         return True
 
     @classmethod
     def fingerprint_inputs(
-        cls, model: str | None, hub_id: str | None, mmproj: str | None = "auto", lora: str | None = "none", **_: Any
+        cls,
+        model: str | None,
+        hub_id: str | None,
+        mmproj: str | None = "auto",
+        lora: str | None = "none",
+        draft_model: str | None = "none",
+        **_: Any,
     ) -> int:
         """An input that is wired in is None here."""
-        return revision(((hub_id or "").strip() or model, mmproj, lora))
+        return revision(((hub_id or "").strip() or model, mmproj, lora, draft_model))
 
     @classmethod
     def execute(
@@ -159,47 +182,60 @@ class FoveaLoadModel(io.ComfyNode):
         mmproj: str = "auto",
         lora: str = "none",
         lora_strength: float = 1.0,
+        speculation: str = "auto",
+        draft_model: str = "none",
     ) -> io.NodeOutput:
         if problem := library_problem():
             raise FoveaError(problem)
         with collector_paused():
             from ..engine.hub import resolve as hub
             from ..engine.loading.devices import resolve_device
-            from ..engine.loading.formats import companions_named
+            from ..engine.loading.formats import ALONE, companions_named
             from ..engine.loading.load import load_weights
             from ..engine.loading.precision import plan
+            from ..engine.runtime.draft_choice import wants_draft
             from ..engine.vlm import Vlm
 
         name = text_of("hub_id", hub_id).strip() or text_of("model", model)
-        choice = name, mmproj, lora
+        choice = name, mmproj, lora, draft_model
         place = default_device() if device == "auto" else resolve_device(device)
-        live = Live(cls.hidden.unique_id)
+        drafts, live = wants_draft(text_of("draft_model", draft_model), speculation, place), Live(cls.hidden.unique_id)
 
-        def show_download(done: int, total: int) -> None:
+        def show_download(name: str, done: int, total: int) -> None:
             if live.due():
                 live.show(f"Downloading {name}: {done / 1e9:.2f} of {total / 1e9:.2f} GB", done, total)
 
         room, roots, encoders = capacity(place), model_roots(), encoder_roots()
         companions = replace(companions_named(mmproj, lora, lora_strength, roots, encoders), comfyui=comfyui_folder())
+
+        def find(name: str, **settings: Any) -> Path:
+            check = partial(plan, device=place, capacity=room, **settings)
+            return hub.resolve(name, roots, encoder_roots=encoders, check=check, progress=partial(show_download, name))
+
+        def read(path: Path, name: str, **settings: Any) -> Any:
+            live.show(f"Loading {name}", 0, 1)
+            host: dict[str, Any] = {"capacity": room, "make_room": partial(make_room, place), "watch": watch_for_cancel}
+            return load_weights(path, name=name, device=place, **host, **settings)
+
+        own = {"precision": precision, "companions": companions}
+        drafts_own = {"precision": "auto", "companions": replace(ALONE, comfyui=comfyui_folder())}
         if clip is None:
-            check = partial(plan, precision=precision, device=place, capacity=room, companions=companions)
-            path = hub.resolve(name, roots, encoder_roots=encoders, check=check, progress=show_download)
+            path = find(name, **own)
         else:
             path = _file_of(clip)
             name = path.name
-        remember(choice, [path, *filter(None, (companions.mmproj, companions.lora))])
-        live.show(f"Loading {name}", 0, 1)
-        weights = load_weights(
-            path,
-            name=name,
-            precision=precision,
-            device=place,
-            companions=companions,
-            capacity=room,
-            make_room=partial(make_room, place),
-            watch=watch_for_cancel,
+        draft_path = find(draft_model, **drafts_own) if drafts else None
+        remember(choice, [path, *filter(None, (companions.mmproj, companions.lora, draft_path))])
+        weights = read(path, name, **own)
+        vlm = Vlm(
+            weights,
+            attention=attention,
+            vision_attention=vision_attention,
+            decoder=decoder,
+            strict=strict,
+            speculation=speculation,
+            draft=read(draft_path, draft_model, **drafts_own) if draft_path else None,
         )
-        vlm = Vlm(weights, attention=attention, vision_attention=vision_attention, decoder=decoder, strict=strict)
         manage(vlm, place)
         summary = f"{weights.precision} · {weights.nbytes / 2**30:.1f} GiB · {place}"
         notes = [*weights.notes, *([_PATCHED] if clip is not None and is_patched(clip) else [])]

@@ -10,6 +10,7 @@ from ...kernels.formats.matrix import Matrix
 from ...kernels.reference.activation import gated
 from ...kernels.reference.attention import Mask
 from ...kernels.reference.decode_attention import scratch_for
+from ...kernels.reference.lookahead_attention import SPARE_SLOTS, lookahead_attention
 from ...kernels.reference.norm import Norm
 from ...kernels.reference.rope_cache import rope_cache
 from ...kernels.transfer import upload
@@ -75,6 +76,9 @@ class Attention:
             scratch = step.buffers.get(self.shape, lambda: scratch_for(step.buffers.rows, heads, dim, q.device))
             seen = step.lengths[self.window]
             step.attend[self.shape](q[:rows], *cache[:, :rows], seen, self.scale, None, scratch, mixed[:rows])
+        if step.pending:
+            scratch = step.buffers.get(("ahead", self.shape), lambda: scratch_for(SPARE_SLOTS, heads, dim, q.device))
+            step.run(lookahead_attention, q, cache[0, 0], cache[1, 0], *step.pending, self.scale, scratch, mixed)
         for segment in step.segments:
             assert step.attend_prompt is not None
             k, v = self._keys_and_values(step, segment, cache[:, segment.row : segment.row + 1]).unbind()

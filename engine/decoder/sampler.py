@@ -1,6 +1,6 @@
 """Draws each row's next token on the device, and lets the host fetch it without stopping the GPU."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
 
@@ -50,7 +50,7 @@ class Sampler:
         for row in range(rows):
             self.configure(row, Sampling())
 
-    def configure(self, row: int, sampling: Sampling, prompt: Tensor | None = None) -> None:
+    def configure(self, row: int, sampling: Sampling, prompt: Tensor | None = None, answer: Sequence[int] = ()) -> None:
         self._samplings[row] = sampling
         top_k = min(sampling.top_k or self._vocabulary, self._vocabulary)
         values = sampling.temperature, top_k, sampling.top_p, sampling.min_p, sampling.repetition_penalty
@@ -60,6 +60,8 @@ class Sampler:
         if prompt is not None and sampling.repetition_penalty != 1:
             tokens = upload(prompt[prompt < self._vocabulary], self._seen.device)
             self._seen[row].index_fill_(0, tokens, reference.IN_PROMPT)
+        if answer:
+            self._seen[row].index_fill_(0, upload(torch.tensor(answer), self._seen.device), reference.IN_ANSWER)
 
     def move(self, source: int, target: int) -> None:
         """Let an answer go on in another row."""

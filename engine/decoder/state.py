@@ -84,7 +84,7 @@ class DecodeState:
         if not chunks:
             rows = self._rows_to_run(rows)
             self._prepare_graph(rows)
-            self._fill(drawn, rows, rows, answers, ())
+            self.fill(drawn, rows, rows, answers, ())
             self.graphs.get(rows, lambda: self._answer(rows))()
             return
         step = self.begin_step(drawn, answers, chunks, attend_prompt)
@@ -99,9 +99,9 @@ class DecodeState:
         rows = max((answer.row + 1 for answer in answers), default=0)
         tokens = rows + sum(len(chunk.ids) for chunk in chunks)
         tokens = token_bucket(tokens) if chunks and self.captures_prompts else tokens
-        segments = self._fill(drawn, tokens, rows, answers, chunks)
+        segments = self.fill(drawn, tokens, rows, answers, chunks)
         deepstack = self._inputs[1:, :tokens].unbind() if chunks else ()
-        return replace(self._step(tokens, rows), segments=segments, attend_prompt=attend_prompt, deepstack=deepstack)
+        return replace(self.step(tokens, rows), segments=segments, attend_prompt=attend_prompt, deepstack=deepstack)
 
     def move(self, source: int, target: int) -> None:
         self.cache.move(source, target)
@@ -116,7 +116,7 @@ class DecodeState:
             self._serving, self._oversized_steps = needed, 0
         return self._serving
 
-    def _fill(
+    def fill(
         self, drawn: Tensor | None, tokens: int, rows: int, answers: Sequence[AnswerToken], chunks: Sequence[Chunk]
     ) -> list[Segment]:
         """Outside the graphs, so that an embedding table may live in host memory."""
@@ -138,7 +138,7 @@ class DecodeState:
             self._per_layer_inputs[:tokens] = own
         return segments
 
-    def _step(self, tokens: int, rows: int) -> Step:
+    def step(self, tokens: int, rows: int) -> Step:
         table = self._table[:, :tokens]
         return Step(
             tokens=tokens,
@@ -159,7 +159,7 @@ class DecodeState:
         )
 
     def _answer(self, rows: int) -> None:
-        step = self._step(rows, rows)
+        step = self.step(rows, rows)
         self.decoder(step)
         self.decoder.logits(self.kernels, step.normed, self.logits[:rows])
 
@@ -167,11 +167,11 @@ class DecodeState:
         if rows in self.graphs or not self.captures:
             return
         # No row is live, so this changes no cache. The embeddings are real, as zeros would pass any self-check.
-        reset = partial(self._fill, torch.arange(1, rows + 1, device=self.kernels.device), rows, rows, (), ())
+        reset = partial(self.fill, torch.arange(1, rows + 1, device=self.kernels.device), rows, rows, (), ())
         if not self.graphs:  # buffers must be made on the stream that will free them
             reset()
             self._answer(rows)
-        if pieces := self._capture(lambda _: self._answer(rows), reset, self.logits[:rows]):
+        if pieces := self.capture(lambda _: self._answer(rows), reset, self.logits[:rows]):
             self.graphs[rows] = pieces[0]
 
     def _prompt_graph(self, step: Step) -> Callable[[Step], None]:
@@ -214,12 +214,12 @@ class DecodeState:
                 if work:
                     work(step)
 
-        pieces = self._capture(record, reset, step.normed)
+        pieces = self.capture(record, reset, step.normed)
         reset()
         self._table[WINDOWS::2] = slots
         return replay if pieces else None
 
-    def _capture(self, work: graph.Work, reset: Callable[[], object], result: Tensor) -> list[graph.Replay]:
+    def capture(self, work: graph.Work, reset: Callable[[], object], result: Tensor) -> list[graph.Replay]:
         try:
             return graph.checked_pieces(work, reset, result)
         except RuntimeError as error:

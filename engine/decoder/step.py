@@ -58,6 +58,13 @@ class Segment:
     unrolled: dict[int, Tensor] = field(default_factory=dict)  # the last ring's keys and values in order, by its layer
 
 
+class Pending(NamedTuple):
+    """The tokens of a step that runs ahead of row 0's cache."""
+
+    cached: Tensor  # (1,): how many tokens the row holds
+    places: Tensor  # how far each token is past those
+
+
 @dataclass
 class Step:
     """Token i is the newest of the answer in row i, for the first `rows`. Then come the segments, and then padding."""
@@ -78,6 +85,7 @@ class Step:
     live: Tensor  # 0 for a row with no answer, whose token must change nothing
     per_layer_inputs: Tensor | None
     segments: Sequence[Segment] = ()
+    pending: Pending | None = None  # in place of answers and segments
     attend_prompt: AttendPrompt | None = None
     deepstack: Sequence[Tensor] = ()  # Qwen3-VL adds these image features after its first layers
     # A graph cannot hold work that depends on the segments' lengths, so a capture ends there and goes on after it.

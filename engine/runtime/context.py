@@ -63,6 +63,8 @@ class Context:
     watch: Watch
     inspect: Inspect | None
     reuses_media: bool
+    speculates: bool = False
+    draft: "Context | None" = None  # the draft model's
     decoded_tokens: int = 0  # those whose time counts as decoding
     reused_features: int = 0
     reused_tokens: int = 0

@@ -13,13 +13,19 @@ from ..families.reader import Declined
 from ..loading.weights import Weights
 from ..request import Reply, Request
 from .context import Context, Looped, Outcome
+from .draft_model import DraftModel
 from .fallback import answer_each
 from .request_queue import RequestQueue
 from .runner import Runner
 from .scheduler import Scheduler
 from .sequence import Sequence, sequence_of
+from .speculation import Speculation
 
 _STAGES = "prepare", "vision", "prefill", "setup", "decode", "total"
+_IDLE_DRAFT_MODEL = (
+    "The draft model drafted nothing. It serves only an answer that runs alone on the fast decoder, and only where "
+    "that saves time."
+)
 
 
 @contextmanager
@@ -50,7 +56,7 @@ class Generation:
         while True:
             started = perf_counter()
             # Entered anew for each outcome, so that the caller's own code is not left in inference mode.
-            with computing_with(self._context.weights):
+            with self._computing():
                 outcome = next(self._outcomes, None)
             self.journal.seconds["total"] += perf_counter() - started
             if outcome is None:
@@ -71,13 +77,15 @@ class Generation:
                     due += 1
 
     def close(self) -> None:
-        with computing_with(self._context.weights):
+        with self._computing():
             self._outcomes.close()
 
     def report(self, replies: Iterable[Reply] | None = None) -> dict[str, Any]:
         context, journal = self._context, self.journal
         weights, decoding = context.weights, journal.seconds["decode"]
         journal.note(*weights.notes, *weights.kernels.problems)
+        if context.draft and DraftModel.method not in journal.drafts and journal.calls["decode"]:
+            journal.note(_IDLE_DRAFT_MODEL)
         calls: dict[str, Any] = {phase: dict(counts) for phase, counts in journal.calls.items()}
         calls["designs"] = {phase: dict(counts) for phase, counts in journal.designs.items()}
         report = {
@@ -90,6 +98,10 @@ class Generation:
             "kernels": dict(weights.kernels.used),
             "reused_features": context.reused_features,
             "reused_tokens": context.reused_tokens,
+            "speculation": {
+                "method": ", ".join(journal.drafts) or None,
+                **{key: sum(counts[key] for counts in journal.drafts.values()) for key in ("drafted", "accepted")},
+            },
             "notes": list(journal.notes),
             "seconds": {stage: round(journal.seconds[stage], 4) for stage in _STAGES},
             "tokens_per_second": round(context.decoded_tokens / decoding, 1) if decoding else 0.0,
@@ -99,11 +111,20 @@ class Generation:
             report["replies"] = [{key: getattr(reply, key) for key in keys} for reply in replies]
         return report
 
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        both = [each.weights for each in (self._context, self._context.draft) if each]
+        with ExitStack() as stack:
+            for weights in sorted(both, key=id):  # in one order, or two threads could wait for each other
+                stack.enter_context(computing_with(weights))
+            yield
+
     def _answer(
         self, requests: Iterable[Request], count: int, batch_size: int, fast: bool
     ) -> Generator[Outcome, None, None]:
         context = self._context
-        context.weights.to_device()
+        for each in filter(None, (context, context.draft)):
+            each.weights.to_device()
         compact = fast and context.weights.family.read_layer is not None
         prepare = self._sequence if compact else context.prompter.build
         queue = RequestQueue(requests, prepare, lambda index: context.watch(index, None))
@@ -123,7 +144,10 @@ class Generation:
                 yield from _with_retries(answer_each(context, queue), queue)
                 return
             stack.callback(runner.end)
-            scheduler = Scheduler(context, runner, queue, count, batch_size)
+            speculation = Speculation(context, runner) if context.speculates else None
+            if speculation:
+                stack.callback(speculation.end)
+            scheduler = Scheduler(context, runner, queue, count, batch_size, speculation)
             for outcome in _with_retries(scheduler, queue):
                 rows = max(scheduler.rows, self._ran["batch_size"])
                 self._ran = {"decoder": "fast", "graph": runner.graphed, "batch_size": rows}

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..decoder.kv_cache import row_bytes
 from ..decoder.layers import Decoder
+from ..decoder.lookahead import Lookahead
 from ..decoder.sampler import Sampler, Sampling
 from ..decoder.state import DecodeState
 from ..decoder.step import HeadShape
@@ -38,14 +39,14 @@ class _Resident:
 
     decoder: Decoder
     prefixes: PrefixCache = field(default_factory=PrefixCache)
-    spare: tuple[tuple[str, ...], DecodeState, Sampler] | None = None
+    spare: tuple[tuple[str, ...], DecodeState, Sampler, Lookahead | None] | None = None
 
 
 class Runner:
     """Raises Declined, with the reason, for a model that the fast decoder must not serve."""
 
     state: DecodeState
-    _sampler: Sampler
+    sampler: Sampler
 
     def __init__(self, context: Context, alone: bool) -> None:
         """Neighbours in a batch sway the rounding, so only a request `alone` meets other runs' prefixes."""
@@ -75,6 +76,7 @@ class Runner:
         self.stopwatch = Stopwatch(weights.device, journal.seconds)
         self.graphed = False
         self._drawn: Tensor | None = None
+        self._lookahead: Lookahead | None = None
         self._finite: WeakKeyDictionary[Sequence, list[Tensor]] = WeakKeyDictionary()
 
     def rows_that_fit(self, wanted: int, capacity: int, tokens: int) -> int:
@@ -89,7 +91,7 @@ class Runner:
         # A larger cache would do, but torch sums it in another order, and a seed must not depend on earlier runs.
         same = spare and (spare[0], spare[1].rows, spare[1].capacity) == (self._names, wanted, capacity)
         if spare and same and spare[1].tokens >= tokens + wanted:
-            _, self.state, self._sampler = spare
+            _, self.state, self.sampler, self._lookahead = spare
             self.state.restart()
         else:
             del spare  # before its successor is allocated
@@ -98,15 +100,16 @@ class Runner:
             if not weights.allows_graphs:
                 self.state.captures = self.state.captures_prompts = False
             self.state.warm_up()
-            self._sampler = Sampler(weights.kernels, rows, self.decoder.head.rows)
+            self.sampler = Sampler(weights.kernels, rows, self.decoder.head.rows)
         return self.state.rows
 
     def close(self, keep: bool = False) -> None:
         """`keep` a state whose rows are all free, as capturing takes as long as ten tokens."""
-        state, sampler, self._drawn = vars(self).pop("state", None), vars(self).pop("_sampler", None), None
+        state, sampler, self._drawn = vars(self).pop("state", None), vars(self).pop("sampler", None), None
+        lookahead, self._lookahead = self._lookahead, None
         # One that failed to capture is tried again, so that each run reports the reason.
         if keep and state and sampler and not state.problem and state.nbytes <= _KEPT_BYTES:
-            self._resident.spare = self._names, state, sampler
+            self._resident.spare = self._names, state, sampler, lookahead
 
     def end(self) -> None:
         self.close()
@@ -131,9 +134,7 @@ class Runner:
         context = self._context
         self._encode(prompts, shared)
         self.stopwatch.switch("prefill" if prompts else "decode")
-        tokens = [
-            AnswerToken(each.row, each.length, each.next_position + each.length - len(each.ids)) for each in answers
-        ]
+        tokens = [AnswerToken(each.row, each.length, each.position) for each in answers]
         chunks = [self._chunk(sequence) for sequence in prompts]
         self.state.advance(self._drawn, tokens, chunks, partial(context.patch.attend_prompt, context.journal))
         for sequence in answers:
@@ -153,30 +154,42 @@ class Runner:
         if self.state.problem:
             context.journal.note(self.state.problem)
 
+    def look_ahead(self, sequence: Sequence, ids: list[int]) -> Tensor:
+        """The logits after each of these tokens of the answer in row 0, which wait until `keep`."""
+        self.stopwatch.switch("decode")
+        self._lookahead = self._lookahead or Lookahead(self.state)
+        return self._lookahead.run(sequence.length, sequence.position, ids)
+
+    def keep(self, sequence: Sequence, count: int) -> None:
+        assert self._lookahead is not None
+        self._lookahead.keep(sequence.length, count)
+        sequence.length += count
+        self._context.decoded_tokens += count
+
     def start_answer(self, sequence: Sequence) -> None:
         prompt = sequence.prompt
-        self._sampler.configure(sequence.row, self._context.sampling(prompt), prompt.inputs["input_ids"])
+        self.sampler.configure(sequence.row, self._context.sampling(prompt), prompt.inputs["input_ids"])
         prompt.inputs.clear()
         prompt.images.clear()
 
     def draw(self, rows: Mapping[int, tuple[int, np.ndarray | None]]) -> None:
-        self._drawn = self._sampler.draw(self.state.logits[: self.state.row_bucket(max(rows) + 1)], rows)
+        self._drawn = self.sampler.draw(self.state.logits[: self.state.row_bucket(max(rows) + 1)], rows)
 
     def fetch(self) -> list[int | None]:
-        return self._sampler.fetch()
+        return self.sampler.fetch()
 
     def features_are_finite(self, sequence: Sequence) -> bool:
         return all(self._finite.get(sequence, ()))
 
     def release(self, row: int, poisoned: bool) -> None:
-        self._sampler.configure(row, Sampling())
+        self.sampler.configure(row, Sampling())
         if poisoned:
             self.state.cache.scrub(row)
             self.forget_prefixes()
 
     def move(self, sequence: Sequence, row: int) -> None:
         self.state.move(sequence.row, row)
-        self._sampler.move(sequence.row, row)
+        self.sampler.move(sequence.row, row)
         sequence.row = row
 
     def _chain(self, sequence: Sequence) -> list[object]:

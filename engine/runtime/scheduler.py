@@ -10,6 +10,7 @@ from .context import ActiveRequest, Context, Outcome
 from .request_queue import Job, RequestQueue
 from .runner import Runner
 from .sequence import MOST_CHUNK_TOKENS, Sequence
+from .speculation import Speculation
 
 # A step this full is at the speed of the arithmetic. More steps give the answers more tokens on the way.
 STEP_TOKENS = 1280
@@ -20,7 +21,16 @@ _SMALL_IN_A_ROW = 8  # after so many, the room that a large request took is shar
 
 
 class Scheduler:
-    def __init__(self, context: Context, runner: Runner, queue: RequestQueue, count: int, batch_size: int) -> None:
+    def __init__(
+        self,
+        context: Context,
+        runner: Runner,
+        queue: RequestQueue,
+        count: int,
+        batch_size: int,
+        speculation: Speculation | None,
+    ) -> None:
+        self._speculation = speculation
         self._context, self._runner, self._queue, self._count, self._asked = context, runner, queue, count, batch_size
         self._most_rows = self._wanted_rows = sizing.most_rows(context.weights.device, min(count, batch_size or count))
         self._running: dict[Sequence, ActiveRequest] = {}  # oldest first
@@ -51,6 +61,9 @@ class Scheduler:
         context, runner = self._context, self._runner
         answers = [each for each in self._drawn if self._has_room_for_more(self._running[each])]
         prompts = self._next_prompts()
+        alone = len(self._running) == len(answers) == 1 and answers[0].row == 0  # a batch already shares each read
+        if alone and self._speculation and self._speculation.is_promising(answers[0], self._running[answers[0]]):
+            return self._speculate(self._speculation, answers[0])
         for sequence in prompts:
             context.watch(self._running[sequence].job.index, None)
         # The device starts on the next token before the host has seen this one, and so never waits for Python.
@@ -65,6 +78,37 @@ class Scheduler:
             return
         if not prompts:
             self._close_ranks()
+        self._draw()
+
+    def _speculate(self, speculation: Speculation, sequence: Sequence) -> None:
+        """Each token is drawn as in a plain step. A draft only spares the step, where it had guessed that token."""
+        runner, work = self._runner, self._running[sequence]
+        if not self._goes_on(sequence):
+            return
+        draft = speculation.draft(work)
+        logits = runner.look_ahead(sequence, [work.answer.tokens[-1], *draft]) if draft else None
+        if logits is not None and not logits.isfinite().all():  # a wrong token's NaN would spoil the right ones too
+            runner.keep(sequence, 0)
+            speculation.give_up("a draft gave NaN or infinity")
+            logits = None
+        if logits is None:
+            runner.step([sequence], (), ())
+            return self._draw()
+        for accepted, scores in enumerate(logits):
+            runner.state.logits[0] = scores
+            self._draw()
+            if accepted == len(draft) or runner.fetch()[0] != draft[accepted] or not self._goes_on(sequence):
+                break
+        runner.keep(sequence, accepted + 1)
+        speculation.settle(accepted + (sequence not in self._running))
+
+    def _goes_on(self, sequence: Sequence) -> bool:
+        self._hand_out()
+        self._drawn = [sequence] if sequence in self._running else []
+        return bool(self._drawn)
+
+    def _draw(self) -> None:
+        context, runner = self._context, self._runner
         works = {each.row: self._running[each] for each in self._drawn}
         if context.inspect:
             for row, work in works.items():

@@ -50,6 +50,11 @@ class Sequence:
         return int(self.positions[:, -1].max()) + 1
 
     @property
+    def position(self) -> int:
+        """Of the answer's token that enters the row next."""
+        return self.next_position + self.length - len(self.ids)
+
+    @property
     def longest_chunk(self) -> int:
         return int(np.diff(self.splits).max())
 

@@ -31,6 +31,7 @@ def without_a_model(model: str) -> Report:
         "kernels": {},
         "reused_features": 0,
         "reused_tokens": 0,
+        "speculation": {"method": None, "drafted": 0, "accepted": 0},
         "seconds": dict.fromkeys(("prepare", "vision", "prefill", "setup", "decode", "total"), 0.0),
         "tokens_per_second": 0.0,
     }

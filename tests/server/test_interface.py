@@ -60,7 +60,7 @@ def test_reports_keep_their_keys(flow, vlm):
     report, keys = flow.report(asked), FROZEN["report"]
     assert {*keys["all"], "replies"} <= report.keys()
     assert {*keys["all"], *keys["folder"]} <= flow.report(folder).keys()
-    for part in ("attention", "seconds"):
+    for part in ("attention", "seconds", "speculation"):
         assert set(keys[part]) <= report[part].keys()
     assert set(keys["replies"]) <= report["replies"][0].keys()
 

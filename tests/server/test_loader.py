@@ -147,3 +147,18 @@ def test_a_number_wired_into_hub_id_is_taken_as_its_text(flow):
     number = flow.add("ComfySwitchNode", switch=True, on_true=source, on_false=source)
     flow.ask(flow.add("FoveaLoadModel", hub_id=number), prompt="Say.")
     assert "The model 42 is neither" in flow.failure()[1]
+
+
+def test_a_draft_model_changes_no_text_and_is_in_the_report(server):
+    def answered(**loader):
+        flow = Flow(server)
+        vlm = flow.add("FoveaLoadModel", device="cpu", precision="fp32", **loader)
+        asked = flow.ask(vlm, images=flow.add("NeighbourImages"), max_tokens=40)
+        flow.run()
+        return flow.shown(asked)[0], flow.report(asked)["speculation"]
+
+    add_model(server.home, "small drafter", tiny_checkpoint("qwen3_vl"))
+    plain, nothing = answered(speculation="off", draft_model="small drafter")
+    drafted, counts = answered(draft_model="small drafter")
+    assert nothing == {"method": None, "drafted": 0, "accepted": 0}
+    assert drafted == plain and "draft_model" in counts["method"] and counts["accepted"] > 0

@@ -1,0 +1,45 @@
+"""Where drafting is allowed, and which draft model could serve."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...errors import FoveaError
+from ..loading.weights import Weights, tokenizer_of
+
+
+def obstacle(device: torch.device, dtype: torch.dtype | None = None) -> str | None:
+    """Why nothing is drafted for such a model."""
+    if device.type != "cpu":
+        return "speculation has not been tested on a GPU yet, and so runs only on the CPU"
+    # The clock decides where drafts fall, and a step of several tokens rounds otherwise than a step of one.
+    if dtype not in (None, torch.float32):
+        return "in 16 bits, drafting would change the text that a seed gives"
+    return None
+
+
+def wants_draft(draft_model: str | Path, speculation: str, device: torch.device) -> bool:
+    """Asked before anything is downloaded."""
+    if speculation == "off" or str(draft_model).strip() in ("", "none"):
+        return False
+    if reason := obstacle(device):
+        raise FoveaError(f"draft_model cannot be used: {reason}. Set draft_model to none, or device to cpu.")
+    return True
+
+
+def check_draft(weights: Weights, draft: Weights) -> None:
+    if reason := obstacle(weights.device, weights.dtype):
+        raise FoveaError(f"draft_model cannot be used: {reason}. Set draft_model to none, or precision to fp32.")
+    if _words(weights.processor) != _words(draft.processor):
+        raise FoveaError(
+            f"The draft model {draft.name} has another vocabulary than {weights.name}, so its drafts would be wrong. "
+            "Choose a smaller model of the same family, or set draft_model to none."
+        )
+
+
+def _words(processor: Any) -> dict[str, int]:
+    """Without the special tokens, of which each release adds a few."""
+    tokenizer = tokenizer_of(processor)
+    added = tokenizer.get_added_vocab()
+    return {word: number for word, number in tokenizer.get_vocab().items() if word not in added}

@@ -1,0 +1,60 @@
+"""How many tokens are worth drafting, from the share that was accepted and the time that drafting and checking took."""
+
+from collections import defaultdict, deque
+from collections.abc import Hashable
+
+LENGTHS = 1, 3, 7  # with the token before them, they fill a graph
+_FADING = 0.8  # of the rounds before
+_READ_IN_A_STEP = 4  # tokens of a backlog, which goes in chunks
+_ALLOWANCE = 0.015  # the share of its time that an answer may spend to see whether drafts have got better
+_MOST_CREDIT = 4.0  # steps: of the time that drafts have saved, as much may go to that too
+
+
+class Costs:
+    """In plain steps of one model. What was never timed seems cheap, and so gets tried."""
+
+    def __init__(self) -> None:
+        self._latest: defaultdict[Hashable, deque[float]] = defaultdict(lambda: deque(maxlen=3))
+
+    def record(self, work: Hashable, steps: float) -> None:
+        self._latest[work].append(steps)
+
+    def check(self, drafted: int) -> float:
+        return max(1.0, min(self._latest[drafted], default=0.0))  # other programs only ever add time
+
+    def token(self, drafter: Hashable) -> float:
+        return min(self._latest[drafter], default=0.0)
+
+
+class DraftLength:
+    """For one drafter in one answer."""
+
+    def __init__(self, costs: Costs, drafter: Hashable) -> None:
+        self._costs, self._drafter = costs, drafter
+        self._accepted, self._judged = 0.75, 1.0  # a hopeful start, which one round outweighs
+        self._credit = 0.0
+
+    def choose(self, backlog: int) -> int:
+        """0 for a plain step."""
+        best = max(LENGTHS, key=self._speed_up)
+        if self._speed_up(best) > 1:
+            return best
+        reading = backlog * self._costs.token(self._drafter) / _READ_IN_A_STEP
+        trial = max(LENGTHS, key=lambda length: (length + 1) / self._cost(length))  # the best if drafts were right
+        return trial if self._credit >= reading + self._cost(trial) - 1 else 0
+
+    def count_step(self) -> None:
+        self._credit += _ALLOWANCE
+
+    def record(self, drafted: int, accepted: int, steps: float) -> None:
+        """`steps` is all that the round took."""
+        self._accepted = _FADING * self._accepted + accepted
+        self._judged = _FADING * self._judged + min(accepted + 1, drafted)  # those after a wrong one tell nothing
+        self._credit = min(self._credit + accepted + 1 - steps, _MOST_CREDIT)
+
+    def _cost(self, length: int) -> float:
+        return self._costs.check(length) + length * self._costs.token(self._drafter)
+
+    def _speed_up(self, length: int) -> float:
+        share = self._accepted / self._judged
+        return sum(share**kept for kept in range(length + 1)) / self._cost(length)

@@ -1,0 +1,118 @@
+"""Speculative decoding of an answer that runs alone: who drafts, how much, and what came of it."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import perf_counter
+from weakref import WeakKeyDictionary
+
+from ...errors import FoveaError
+from ...kernels.profiles.gpu import is_out_of_memory
+from ..families.reader import Declined
+from ..loading.weights import Weights
+from .context import ActiveRequest, Context
+from .draft_length import LENGTHS, Costs, DraftLength
+from .draft_model import DraftModel
+from .drafter import Drafter
+from .lookup import Lookup
+from .runner import Runner
+from .sequence import Sequence
+
+_COSTS: WeakKeyDictionary[Weights, Costs] = WeakKeyDictionary()
+
+
+class Speculation:
+    """For one run. A round is `is_promising`, `draft`, the scheduler's check, and `settle`."""
+
+    def __init__(self, context: Context, runner: Runner) -> None:
+        self._context, self._runner = context, runner
+        self._costs = _COSTS.setdefault(context.weights, Costs())
+        self._draft_runner: Runner | None = None
+        self._sequence: Sequence | None = None
+        self._drafters: dict[Drafter, DraftLength] = {}
+        self._offers: dict[Drafter, int] = {}
+        self._step_seconds: deque[float] = deque(maxlen=3)
+        self._step_began: float | None = None
+        self._round: tuple[Drafter, int, float, float] | None = None  # its length, and when it and its check began
+
+    def is_promising(self, sequence: Sequence, work: ActiveRequest) -> bool:
+        """Asked before each step. The newest token is still on the device, and waiting for it has to be worth it."""
+        if sequence is not self._sequence:
+            self._begin(sequence)
+        now, answer = perf_counter(), work.answer.tokens
+        if self._step_began is not None:
+            self._step_seconds.append(now - self._step_began)
+        self._step_began, self._offers = now, {}
+        for drafter, length in self._drafters.items() if self._step_seconds else ():
+            length.count_step()
+            if (backlog := drafter.backlog(answer)) is not None and (count := length.choose(backlog)):
+                self._offers[drafter] = count
+        return bool(self._offers)
+
+    def draft(self, work: ActiveRequest) -> list[int]:
+        answer, room = work.answer.tokens, work.prompt.max_tokens - len(work.answer.tokens) - 1
+        for drafter, count in self._offers.items() if room else ():
+            began, drafted = perf_counter(), []
+            with self._doing_without(drafter):
+                drafter.catch_up(answer)
+                ready = perf_counter()
+                drafted = drafter.draft(answer, min(count, room))
+            if drafted:
+                self._round, self._step_began = (drafter, len(drafted), began, perf_counter()), None
+                self._costs.record(self._name(drafter), self._steps_since(ready) / len(drafted))
+                return drafted
+        return []
+
+    def settle(self, accepted: int) -> None:
+        assert self._round is not None
+        drafter, drafted, began, check_began = self._round
+        if drafted in LENGTHS:
+            self._costs.record(drafted, self._steps_since(check_began))
+        self._drafters[drafter].record(drafted, accepted, self._steps_since(began))
+        self._context.journal.drafts[drafter.method].update(drafted=drafted, accepted=accepted)
+
+    def give_up(self, reason: str) -> None:
+        """For the rest of this answer."""
+        self._drafters.clear()
+        self._context.journal.note(f"An answer went on without speculation, as {reason}.")
+
+    def end(self) -> None:
+        if self._draft_runner:
+            self._draft_runner.end()
+        if draft := self._context.draft:
+            self._context.journal.note(*(f"The draft model: {note}" for note in draft.journal.notes))
+
+    def _begin(self, sequence: Sequence) -> None:
+        self._sequence, self._step_began = sequence, None
+        self._step_seconds.clear()
+        self._drafters = {each: DraftLength(self._costs, self._name(each)) for each in self.drafters_for(sequence)}
+
+    def drafters_for(self, sequence: Sequence) -> list[Drafter]:
+        """The first that has something to offer drafts."""
+        drafters: list[Drafter] = [Lookup(sequence.ids, sequence.prompt.max_tokens)]
+        if draft := self._context.draft:
+            with self._doing_without(None):
+                self._draft_runner = self._draft_runner or Runner(draft, alone=True)
+                sampling, vocabulary = self._context.sampling(sequence.prompt), self._runner.decoder.head.rows
+                drafters.append(DraftModel(draft, self._draft_runner, sequence, sampling, vocabulary))
+        return drafters
+
+    @contextmanager
+    def _doing_without(self, drafter: Drafter | None) -> Iterator[None]:
+        """The answer does not need a drafter that fails."""
+        try:
+            yield
+        except (Declined, FoveaError, RuntimeError, MemoryError) as error:
+            if not (isinstance(error, Declined | FoveaError) or is_out_of_memory(error)):
+                raise
+            reason = "memory ran out" if is_out_of_memory(error) else str(error).rstrip(".")
+            self._context.journal.note(f"An answer went on without the draft model ({reason}).")
+            if drafter:
+                del self._drafters[drafter]
+
+    def _name(self, drafter: Drafter) -> tuple[str, ...]:
+        draft = self._context.draft
+        return (drafter.method, draft.weights.name, draft.weights.precision) if draft else (drafter.method,)
+
+    def _steps_since(self, began: float) -> float:
+        return (perf_counter() - began) / min(self._step_seconds)
