@@ -47,6 +47,10 @@ class Vlm:
         speculation: str = "auto",
         draft: Weights | None = None,
     ) -> None:
+        if weights.family.is_assistant:
+            raise FoveaError(
+                f"{weights.name} only drafts for another model. Choose it as draft_model, and its Gemma 4 as model."
+            )
         if speculation not in SPECULATIONS:
             raise FoveaError(f"There is no speculation {speculation!r}. Choose one of: {', '.join(SPECULATIONS)}.")
         if decoder not in DECODERS:
@@ -60,10 +64,21 @@ class Vlm:
         if weights not in _PROMPTERS:
             _PROMPTERS[weights] = Prompter(weights.processor, model.config, model.generation_config)
         self.prompter = _PROMPTERS[weights]
-        self.speculation, self.draft = speculation, None
+        self.speculation = speculation
+        self.draft: Vlm | None = None
+        self._companion: Weights | None = None
         if draft is not None and speculation != "off":
             draft_choice.check_draft(weights, draft)
-            self.draft = Vlm(draft, attention=attention, vision_attention=vision_attention, speculation="off")
+            if draft.family.is_assistant:
+                self._companion = draft
+            else:
+                self.draft = Vlm(draft, attention=attention, vision_attention=vision_attention, speculation="off")
+        elif self._speculates and decoder == "auto":
+            self._companion = weights.head
+
+    @property
+    def _speculates(self) -> bool:
+        return self.speculation == "auto" and not draft_choice.obstacle(self.weights.device, self.weights.dtype)
 
     def generate(self, requests: Request | Iterable[Request]) -> Iterator[Reply]:
         """Replies in the order of the requests, which are read as they are needed and answered in batches."""
@@ -93,11 +108,11 @@ class Vlm:
         return Generation(context, requests, count, batch_size, self.decoder == "auto")
 
     def _context(self, watch: Watch | None, inspect: Inspect | None, reuse: bool) -> Context:
-        weights = self.weights
         return Context(
-            *(weights, self.prompter, self._patch, Journal(), watch or (lambda *_: None), inspect, reuse),
-            speculates=self.speculation == "auto" and not draft_choice.obstacle(weights.device, weights.dtype),
+            *(self.weights, self.prompter, self._patch, Journal(), watch or (lambda *_: None), inspect, reuse),
+            speculates=self._speculates,
             draft=self.draft._context(None, None, reuse) if self.draft else None,
+            companion=self._companion,
         )
 
     def working_bytes(self, request: Request, count: int = 1) -> int:

@@ -140,7 +140,8 @@ class FoveaLoadModel(io.ComfyNode):
                     options=list(dict.fromkeys(["none", *models])),
                     optional=True,
                     advanced=True,
-                    tooltip="A much smaller model with the same vocabulary, to draft with. It needs device cpu.",
+                    tooltip="A much smaller model with the same vocabulary, or Gemma 4's assistant, to draft with. "
+                    "It needs device cpu.",
                 ),
             ],
             outputs=[VlmWire.Output("vlm", tooltip="The model, for the other Fovea nodes.")],

@@ -68,6 +68,11 @@ class DecodeState:
         scratch = self.logits, self._inputs, *self.buffers.made.values()
         return self.cache.nbytes + sum(tensor.nbytes for tensor in scratch)
 
+    @property
+    def normed(self) -> Tensor:
+        """After a step, each of its tokens' final hidden state."""
+        return self.buffers.per_token("normed", self._inputs.shape[2])
+
     def row_bucket(self, rows: int) -> int:
         """Few rows are cheaper than many, so there is a step for each power of two."""
         return min(1 << (rows - 1).bit_length(), self.rows) if rows else 0
@@ -149,7 +154,7 @@ class DecodeState:
             tables=self._tables,
             caches=self.cache.layers,
             hidden=self._inputs[0, :tokens],
-            normed=self.buffers.per_token("normed", self._inputs.shape[2])[:tokens],
+            normed=self.normed[:tokens],
             positions=table[POSITIONS].T,
             cache_rows=table[ROWS],
             slots=dict(zip(self._windows, table[WINDOWS::2], strict=True)),

@@ -30,6 +30,7 @@ class Contents:
     entries: dict[str, Entry]  # by bare name
     read: Callable[[str], Tensor]  # by the file's key
     stated: Mapping[str, Any] = field(default_factory=dict)  # GGUF's metadata, less the architecture's prefix
+    head: dict[str, Entry] = field(default_factory=dict)  # a multi-token head, by its names less `mtp.`
 
     def __contains__(self, name: str) -> bool:
         return name in self.entries

@@ -54,6 +54,8 @@ class Family:
     tuned_to_chat: bool = True  # so a missing template is worth a note
     places_images: bool = False  # its processor adds the image tokens to bare text
     needs_image: bool = False
+    is_assistant: bool = False  # it drafts from another model's KV cache, and cannot answer
+    has_head: bool = False  # its files may hold a multi-token head
     # Given its own settings, whether those sample, and whether it thinks: better ones, and why.
     sampling_advice: Callable[[Sampling, bool, bool], tuple[Sampling, str] | None] = lambda *_: None
     # What the guides of its vision releases add to these settings, though the releases' files lack it.

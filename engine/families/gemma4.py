@@ -128,3 +128,6 @@ GEMMA4 = Family(
     boxes=BoxConvention(gemma3.DETECT, "box_2d", y_first=True),
     unsafe_dtypes=(torch.float16,),
 )
+
+_ASSISTANTS = "gemma4_assistant", "gemma4_unified_assistant"
+GEMMA4_ASSISTANT = Family(_ASSISTANTS, text_only=_ASSISTANTS, unsafe_dtypes=GEMMA4.unsafe_dtypes, is_assistant=True)

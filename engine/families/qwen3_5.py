@@ -61,4 +61,5 @@ QWEN3_5 = replace(
     read_layer=read_layer,
     norm_style="one_plus",
     sampling_advice=_advice,
+    has_head=True,
 )

@@ -28,6 +28,12 @@ _NAMES = within("blk.#.", "layers.#.linear_attn.", _MIXER) | layer_names(
     ffn_gate_inp_shexp="mlp.shared_expert_gate",
     **{f"ffn_{part}_shexp": f"mlp.shared_expert.{part}_proj" for part in ("gate", "up", "down")},
 )
+_HEAD_NAMES = {
+    "nextn.eh_proj.weight": "fc.weight",
+    "nextn.enorm.weight": "pre_fc_norm_embedding.weight",
+    "nextn.hnorm.weight": "pre_fc_norm_hidden.weight",
+    "nextn.shared_head_norm.weight": "norm.weight",
+}
 
 
 def _delta_sizes(contents: Contents) -> tuple[int, int, int, int]:
@@ -38,12 +44,19 @@ def _delta_sizes(contents: Contents) -> tuple[int, int, int, int]:
     return (contents.rows(f"{mixer}.conv1d") - values * value_dim) // (2 * key_dim), key_dim, values, value_dim
 
 
+def _set_head_aside(contents: Contents) -> None:
+    """llama.cpp stores it as further layers."""
+    blocks = contents.stated["block_count"]
+    for number, layer in enumerate(range(blocks - contents.stated.get("nextn_predict_layers", 0), blocks)):
+        for name in contents.named(rf"^(layers|blk)\.{layer}\."):
+            inner = name.split(".", 2)[2]
+            contents.head[_HEAD_NAMES.get(inner, f"layers.{number}.{inner}")] = contents.entries.pop(name)
+
+
 def _undo(contents: Contents) -> None:
     undo_vision(contents)
-    blocks = contents.stated["block_count"]
-    for layer in range(blocks - contents.stated.get("nextn_predict_layers", 0), blocks):
-        contents.drop(rf"^(layers|blk)\.{layer}\.")
-    contents.change(r"^(layers\.(?!.*linear_attn).*)?norm\.weight$", undo=lambda weight: weight - 1)
+    contents.change(r"^((layers|blk)\.(?!.*linear_attn).*)?norm\.weight$", undo=lambda weight: weight - 1)
+    _set_head_aside(contents)
     contents.change(r"A_log$", undo=lambda decay: (-decay).log())
     keys, key_dim, values, value_dim = _delta_sizes(contents)
 
@@ -83,7 +96,7 @@ def _config(contents: Contents, token: Callable[[str], int]) -> Config:
     if routed:
         text["shared_expert_intermediate_size"] = contents.rows("layers.0.mlp.shared_expert.up_proj")
     model_type = "qwen3_5_moe" if routed else "qwen3_5"
-    contents.drop(r"^mtp\.")
+    contents.head |= {name.removeprefix("mtp."): contents.entries.pop(name) for name in contents.named(r"^mtp\.")}
     if not contents.numbers("visual.blocks"):
         return text | {"model_type": f"{model_type}_text"}
     return with_qwen3_vision(model_type, text, contents, token)

@@ -9,7 +9,7 @@ from ...patches.quantised.matrices import UnknownWeights, matrix_of
 from ..decoder.layers import Decoder
 from .family import Family
 from .gemma3 import GEMMA3
-from .gemma4 import GEMMA4
+from .gemma4 import GEMMA4, GEMMA4_ASSISTANT
 from .joycaption import JOYCAPTION
 from .llama import LLAMA, SMOLVLM
 from .others import other_family
@@ -18,7 +18,7 @@ from .qwen3 import QWEN3
 from .qwen3_5 import QWEN3_5
 from .reader import Declined, Reader
 
-FAMILIES = [LLAMA, SMOLVLM, JOYCAPTION, QWEN2_5, QWEN2, QWEN3_5, QWEN3, GEMMA3, GEMMA4]
+FAMILIES = [LLAMA, SMOLVLM, JOYCAPTION, QWEN2_5, QWEN2, QWEN3_5, QWEN3, GEMMA3, GEMMA4, GEMMA4_ASSISTANT]
 BLUEPRINTS = [family.blueprint for family in FAMILIES if family.blueprint]  # a file gets the first that suits it
 
 

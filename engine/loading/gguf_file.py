@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import gguf
+import torch
 
 from ..families.blueprint import Contents, NotAsReleased
 from ..families.gguf_names import renamed
@@ -31,6 +32,7 @@ class _Model(NamedTuple):
     rebuilt: Rebuilt
     architecture: Architecture
     tensors: Tensors
+    head: Tensors
 
 
 @dataclass
@@ -61,6 +63,10 @@ class GgufFile:
     @contextmanager
     def tensors(self) -> Iterator[Tensors]:
         yield self._model.tensors
+
+    @contextmanager
+    def head(self) -> Iterator[Tensors]:
+        yield self._model.head
 
     @cached_property
     def _header(self) -> Header:
@@ -111,7 +117,8 @@ class GgufFile:
         if not {type_name(place) for place in self._header.tensors.values()} <= DENSE.keys():
             quantisation = Quantisation(self._label(), lambda _: sizes, notes=_conversions(files, contents))
             architecture = replace(architecture, quantisation=quantisation)
-        return _Model(rebuilt, architecture, tensors)
+        head = {name: files.lazy(entry, torch.Size(entry.shape)) for name, entry in contents.head.items()}
+        return _Model(rebuilt, architecture, tensors, head)
 
     def _label(self) -> str:
         """The quantiser's recipe, or else the type of the largest tensor."""

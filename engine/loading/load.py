@@ -1,6 +1,7 @@
 """A model's files in, `Weights` out. No code is fetched or run."""
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -11,7 +12,9 @@ from ...errors import FoveaError
 from ...garbage import collector_paused
 from ...kernels.profiles.gpu import describe, is_out_of_memory
 from .formats import ALONE, Companions, open_source
+from .multi_token_head import HeadSource
 from .precision import Plan, plan_for
+from .precision_names import PRECISIONS
 from .source import ModelSource
 from .streaming import stream_model
 from .weights import Weights
@@ -51,9 +54,24 @@ def load_weights(
         weights = Weights(model, processor, name=name, precision=chosen.precision, device=device, notes=notes)
         if companions.lora and companions.lora_strength:
             weights.lora = f" + {companions.lora} x {companions.lora_strength:g}"
+        if weights.family.has_head and _holds_head(source):
+            weights.load_head = partial(_load_head, path, companions, chosen.precision, device)
         weights.to_device()
     _loaded[resolved] = _loaded[(*identity, precision)] = weights
     return weights
+
+
+def _holds_head(source: ModelSource) -> bool:
+    with source.head() as tensors:
+        return bool(tensors)
+
+
+def _load_head(path: Path, companions: Companions, precision: str, device: torch.device) -> Weights:
+    source = HeadSource(open_source(path, companions))
+    chosen = plan_for(source.architecture, precision if precision in PRECISIONS else "int8", device)
+    model, _ = _load_model(source, chosen, device, lambda: None)
+    source.add_entrance(model)
+    return Weights(model, None, name="The multi-token head", precision=chosen.precision, device=device)
 
 
 @torch.inference_mode(False)  # so that the weights can be used and moved in any mode

@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Hashable, Iterator, Set
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -176,6 +176,9 @@ class WithLora:
             keys = {bare_name(key): key for key in tensors}
             untied = self._unties and _HEAD not in keys and _EMBEDDINGS in keys
             yield tensors | ({_HEAD: tensors[keys[_EMBEDDINGS]]} if untied else {})
+
+    def head(self) -> AbstractContextManager[Tensors]:
+        return self.base.head()
 
     @cached_property
     def _lora(self) -> Lora:

@@ -102,3 +102,6 @@ class ModelSource(Protocol):
 
     def tensors(self) -> AbstractContextManager[Tensors]:
         """By transformers' names; a quantised weight by the name that it has in the model."""
+
+    def head(self) -> AbstractContextManager[Tensors]:
+        """Those of its multi-token head, if it has one, by their names less `mtp.`."""

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from tokenizers import Tokenizer
 
 from ...errors import FoveaError
@@ -31,6 +32,7 @@ class _Model(NamedTuple):
     rebuilt: Rebuilt
     architecture: Architecture
     tensors: Tensors
+    head: Tensors
 
 
 @dataclass
@@ -56,6 +58,11 @@ class TextEncoderFile:
     def tensors(self) -> Iterator[Tensors]:
         with closing(self._files):
             yield self._model.tensors
+
+    @contextmanager
+    def head(self) -> Iterator[Tensors]:
+        with closing(self._files):
+            yield self._model.head
 
     @cached_property
     def _files(self) -> Shards:
@@ -94,7 +101,8 @@ class TextEncoderFile:
                 for kind, count in Counter(weights.format(key) for key in stored if not weights.kept_as(key)).items()
             )
             architecture = replace(architecture, quantisation=Quantisation(name, lambda _: sizes, True, notes))
-        return _Model(rebuilt, architecture, tensors)
+        head = {name: weights.lazy(entry.keys[0], torch.Size(entry.shape)) for name, entry in contents.head.items()}
+        return _Model(rebuilt, architecture, tensors, head)
 
     def _refuse_partial(self, blueprint: Blueprint, contents: Contents) -> None:
         """A diffusion model reads only hidden states, so its encoder may lack what it takes to write."""

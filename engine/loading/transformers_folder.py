@@ -77,6 +77,12 @@ class TransformersFolder:
         with closing(self._files):
             yield self._tensors
 
+    @contextmanager
+    def head(self) -> Iterator[Tensors]:
+        with self.tensors() as tensors:
+            named = ((bare_name(key), each) for key, each in tensors.items())
+            yield {name.removeprefix("mtp."): each for name, each in named if name.startswith("mtp.")}
+
     @cached_property
     def _tensors(self) -> Tensors:
         keys, quantisation = list(self._files.keys), self.architecture.quantisation

@@ -1,7 +1,7 @@
 """One loaded model, and its moves between host memory and the device."""
 
 import threading
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -51,6 +51,16 @@ class Weights:
         self._host_copy = HostCopy()
         self.turn = threading.RLock()  # a run patches the model, so threads take turns with it
         self._place: torch.device | None = None
+        self.load_head: Callable[[], Weights] | None = None
+
+    @cached_property
+    def head(self) -> "Weights | None":
+        """Its multi-token head, which takes no memory until something would draft with it."""
+        try:
+            return self.load_head() if self.load_head else None
+        except FoveaError as error:
+            self.notes += (f"The model's multi-token head was left out, so it drafts by lookup alone. {error}",)
+            return None
 
     @cached_property
     def kernels(self) -> Kernels:

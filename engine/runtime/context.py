@@ -65,6 +65,7 @@ class Context:
     reuses_media: bool
     speculates: bool = False
     draft: "Context | None" = None  # the draft model's
+    companion: Weights | None = None  # a multi-token head or an assistant, which drafts from the model's own states
     decoded_tokens: int = 0  # those whose time counts as decoding
     reused_features: int = 0
     reused_tokens: int = 0

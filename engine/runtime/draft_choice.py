@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ...errors import FoveaError
+from ..families.gemma4 import GEMMA4
 from ..loading.weights import Weights, tokenizer_of
 
 
@@ -31,11 +32,34 @@ def wants_draft(draft_model: str | Path, speculation: str, device: torch.device)
 def check_draft(weights: Weights, draft: Weights) -> None:
     if reason := obstacle(weights.device, weights.dtype):
         raise FoveaError(f"draft_model cannot be used: {reason}. Set draft_model to none, or precision to fp32.")
-    if _words(weights.processor) != _words(draft.processor):
+    if draft.family.is_assistant:
+        _check_assistant(weights, draft)
+    elif _words(weights.processor) != _words(draft.processor):
         raise FoveaError(
             f"The draft model {draft.name} has another vocabulary than {weights.name}, so its drafts would be wrong. "
             "Choose a smaller model of the same family, or set draft_model to none."
         )
+
+
+def _check_assistant(weights: Weights, assistant: Weights) -> None:
+    own, text = assistant.model.config, weights.model.config.get_text_config()
+    if not (
+        weights.family is GEMMA4
+        and (own.backbone_hidden_size, own.text_config.vocab_size) == (text.hidden_size, text.vocab_size)
+        and _cache_shapes(assistant) == _cache_shapes(weights)
+    ):
+        raise FoveaError(
+            f"{assistant.name} is the assistant of another model than {weights.name}. "
+            "Choose the one that is named after the model, or set draft_model to none."
+        )
+
+
+def _cache_shapes(weights: Weights) -> dict[str, tuple[int, int]]:
+    """The KV heads and their dim, for each kind of layer."""
+    text = weights.model.get_decoder()
+    attentions = zip(text.config.layer_types, (layer.self_attn for layer in text.layers), strict=True)
+    heads = text.config.num_attention_heads
+    return {kind: (heads // each.num_key_value_groups, each.head_dim) for kind, each in attentions}
 
 
 def _words(processor: Any) -> dict[str, int]:

@@ -4,14 +4,14 @@ from collections.abc import Sequence as Tokens
 from dataclasses import replace
 from functools import cached_property
 
-import torch
+from torch import Tensor
 
 from ...errors import FoveaError
 from ..decoder.lookahead import MOST_TOKENS
-from ..decoder.sampler import Sampling
 from ..request import Request
 from . import sizing
 from .context import Context
+from .draft_sampler import DraftSampler
 from .runner import Runner
 from .sequence import Sequence, sequence_of
 
@@ -19,11 +19,11 @@ from .sequence import Sequence, sequence_of
 class DraftModel:
     method = "draft_model"
 
-    def __init__(self, context: Context, runner: Runner, asked: Sequence, sampling: Sampling, vocabulary: int) -> None:
+    def __init__(self, context: Context, runner: Runner, asked: Sequence, sampler: DraftSampler) -> None:
         """The context and the runner are the draft model's; the rest is of the model that answers."""
-        self._context, self._runner, self._sampling = context, runner, sampling
+        self._context, self._runner, self._sampler = context, runner, sampler
         self._request, self._prompt_tokens = asked.prompt.request, len(asked.ids)
-        self._max_tokens, self._vocabulary = asked.prompt.max_tokens, min(vocabulary, runner.decoder.head.rows)
+        self._max_tokens = asked.prompt.max_tokens
         self._read: int | None = None  # the answer's tokens in its cache
         self._pending: list[int] = []
 
@@ -37,26 +37,17 @@ class DraftModel:
         kept = next((count for count, (own, true) in enumerate(pairs) if own != true), len(pairs))
         if self._pending:
             runner.keep(sequence, kept)
-        unread, self._pending = self._known(answer[(self._read or 0) + kept : -1]), []
+        unread, self._pending = self._sampler.known(answer[(self._read or 0) + kept : -1]), []
         for first in range(0, len(unread), MOST_TOKENS):
             runner.keep(sequence, len(runner.look_ahead(sequence, unread[first : first + MOST_TOKENS])))
         self._read = len(answer) - 1
 
     def draft(self, answer: Tokens[int], count: int) -> list[int]:
-        """With the answer's own random numbers, so that like distributions give like tokens."""
-        runner, drafted = self._runner, list[int]()
-        runner.sampler.configure(0, self._sampling, torch.from_numpy(self._sequence.ids), self._known(answer))
-        (token,) = self._known(answer[-1:])
-        while len(drafted) < count:
+        def logits_after(token: int) -> Tensor:
             self._pending.append(token)
-            runner.state.logits[:1] = runner.look_ahead(self._sequence, [token])
-            runner.draw({0: (len(answer) + len(drafted), None)})
-            if (drawn := runner.fetch()[0]) is None:
-                self._context.journal.note("Its logits held NaN or infinity, so it drafted less.")
-            if drawn is None or drawn >= self._vocabulary:
-                break
-            drafted.append(token := drawn)
-        return drafted
+            return self._runner.look_ahead(self._sequence, [token])
+
+        return self._sampler.draft(answer, count, logits_after)
 
     @cached_property
     def _sequence(self) -> Sequence:
@@ -75,10 +66,6 @@ class DraftModel:
         while sequence.has_prompt_left:
             runner.step((), [sequence], ())
         return sequence
-
-    def _known(self, tokens: Tokens[int]) -> list[int]:
-        """Two sizes of one family may pad their vocabularies differently."""
-        return [min(token, self._vocabulary - 1) for token in tokens]
 
 
 def _text_alone(request: Request) -> Request:

@@ -13,8 +13,8 @@ from ..families.reader import Declined
 from ..loading.weights import Weights
 from ..request import Reply, Request
 from .context import Context, Looped, Outcome
-from .draft_model import DraftModel
 from .fallback import answer_each
+from .lookup import Lookup
 from .request_queue import RequestQueue
 from .runner import Runner
 from .scheduler import Scheduler
@@ -84,7 +84,8 @@ class Generation:
         context, journal = self._context, self.journal
         weights, decoding = context.weights, journal.seconds["decode"]
         journal.note(*weights.notes, *weights.kernels.problems)
-        if context.draft and DraftModel.method not in journal.drafts and journal.calls["decode"]:
+        chosen = context.draft or (context.companion and context.companion.family.is_assistant)
+        if chosen and journal.drafts.keys() <= {Lookup.method} and journal.calls["decode"]:
             journal.note(_IDLE_DRAFT_MODEL)
         calls: dict[str, Any] = {phase: dict(counts) for phase, counts in journal.calls.items()}
         calls["designs"] = {phase: dict(counts) for phase, counts in journal.designs.items()}
@@ -123,8 +124,8 @@ class Generation:
         self, requests: Iterable[Request], count: int, batch_size: int, fast: bool
     ) -> Generator[Outcome, None, None]:
         context = self._context
-        for each in filter(None, (context, context.draft)):
-            each.weights.to_device()
+        for weights in filter(None, (context.weights, context.draft.weights if context.draft else context.companion)):
+            weights.to_device()
         compact = fast and context.weights.family.read_layer is not None
         prepare = self._sequence if compact else context.prompter.build
         queue = RequestQueue(requests, prepare, lambda index: context.watch(index, None))

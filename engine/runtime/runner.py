@@ -28,6 +28,7 @@ from .parity import mismatch
 from .prefixes import PrefixCache
 from .sequence import Sequence
 from .stopwatch import Stopwatch
+from .trail import Trail
 
 _KEPT_BYTES = 768 * 2**20  # a larger state is given back after its run
 _FEATURE_CACHES: WeakKeyDictionary[Weights, FeatureCache] = WeakKeyDictionary()
@@ -46,7 +47,7 @@ class Runner:
     """Raises Declined, with the reason, for a model that the fast decoder must not serve."""
 
     state: DecodeState
-    sampler: Sampler
+    _sampler: Sampler
 
     def __init__(self, context: Context, alone: bool) -> None:
         """Neighbours in a batch sway the rounding, so only a request `alone` meets other runs' prefixes."""
@@ -75,6 +76,7 @@ class Runner:
         self._backends = tuple(context.patch.requested.values())
         self.stopwatch = Stopwatch(weights.device, journal.seconds)
         self.graphed = False
+        self.trail: Trail | None = None  # kept only for a drafter that wants it
         self._drawn: Tensor | None = None
         self._lookahead: Lookahead | None = None
         self._finite: WeakKeyDictionary[Sequence, list[Tensor]] = WeakKeyDictionary()
@@ -91,7 +93,7 @@ class Runner:
         # A larger cache would do, but torch sums it in another order, and a seed must not depend on earlier runs.
         same = spare and (spare[0], spare[1].rows, spare[1].capacity) == (self._names, wanted, capacity)
         if spare and same and spare[1].tokens >= tokens + wanted:
-            _, self.state, self.sampler, self._lookahead = spare
+            _, self.state, self._sampler, self._lookahead = spare
             self.state.restart()
         else:
             del spare  # before its successor is allocated
@@ -100,12 +102,12 @@ class Runner:
             if not weights.allows_graphs:
                 self.state.captures = self.state.captures_prompts = False
             self.state.warm_up()
-            self.sampler = Sampler(weights.kernels, rows, self.decoder.head.rows)
+            self._sampler = Sampler(weights.kernels, rows, self.decoder.head.rows)
         return self.state.rows
 
     def close(self, keep: bool = False) -> None:
         """`keep` a state whose rows are all free, as capturing takes as long as ten tokens."""
-        state, sampler, self._drawn = vars(self).pop("state", None), vars(self).pop("sampler", None), None
+        state, sampler, self._drawn = vars(self).pop("state", None), vars(self).pop("_sampler", None), None
         lookahead, self._lookahead = self._lookahead, None
         # One that failed to capture is tried again, so that each run reports the reason.
         if keep and state and sampler and not state.problem and state.nbytes <= _KEPT_BYTES:
@@ -137,6 +139,11 @@ class Runner:
         tokens = [AnswerToken(each.row, each.length, each.position) for each in answers]
         chunks = [self._chunk(sequence) for sequence in prompts]
         self.state.advance(self._drawn, tokens, chunks, partial(context.patch.attend_prompt, context.journal))
+        if self.trail and len(answers) + len(prompts) == 1:
+            for sequence in answers:
+                self.trail.extend(sequence, self.state.normed[sequence.row][None])
+            for sequence, chunk in zip(prompts, chunks, strict=True):
+                self.trail.extend(sequence, self.state.normed[: len(chunk.ids)], chunk.features)
         for sequence in answers:
             sequence.length += 1
         for sequence in prompts:
@@ -163,33 +170,35 @@ class Runner:
     def keep(self, sequence: Sequence, count: int) -> None:
         assert self._lookahead is not None
         self._lookahead.keep(sequence.length, count)
+        if self.trail and count:
+            self.trail.extend(sequence, self.state.normed[:count])
         sequence.length += count
         self._context.decoded_tokens += count
 
     def start_answer(self, sequence: Sequence) -> None:
         prompt = sequence.prompt
-        self.sampler.configure(sequence.row, self._context.sampling(prompt), prompt.inputs["input_ids"])
+        self._sampler.configure(sequence.row, self._context.sampling(prompt), prompt.inputs["input_ids"])
         prompt.inputs.clear()
         prompt.images.clear()
 
     def draw(self, rows: Mapping[int, tuple[int, np.ndarray | None]]) -> None:
-        self._drawn = self.sampler.draw(self.state.logits[: self.state.row_bucket(max(rows) + 1)], rows)
+        self._drawn = self._sampler.draw(self.state.logits[: self.state.row_bucket(max(rows) + 1)], rows)
 
     def fetch(self) -> list[int | None]:
-        return self.sampler.fetch()
+        return self._sampler.fetch()
 
     def features_are_finite(self, sequence: Sequence) -> bool:
         return all(self._finite.get(sequence, ()))
 
     def release(self, row: int, poisoned: bool) -> None:
-        self.sampler.configure(row, Sampling())
+        self._sampler.configure(row, Sampling())
         if poisoned:
             self.state.cache.scrub(row)
             self.forget_prefixes()
 
     def move(self, sequence: Sequence, row: int) -> None:
         self.state.move(sequence.row, row)
-        self.sampler.move(sequence.row, row)
+        self._sampler.move(sequence.row, row)
         sequence.row = row
 
     def _chain(self, sequence: Sequence) -> list[object]:

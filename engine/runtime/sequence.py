@@ -54,6 +54,11 @@ class Sequence:
         """Of the answer's token that enters the row next."""
         return self.next_position + self.length - len(self.ids)
 
+    def positions_of(self, start: int, stop: int) -> np.ndarray:
+        """(3, tokens), in the prompt or past it."""
+        beyond = np.arange(max(start, len(self.ids)), stop) + self.next_position - len(self.ids)
+        return np.concatenate([self.positions[:, start:stop], np.tile(beyond, (3, 1))], axis=1)
+
     @property
     def longest_chunk(self) -> int:
         return int(np.diff(self.splits).max())

@@ -11,12 +11,16 @@ from ...kernels.profiles.gpu import is_out_of_memory
 from ..families.reader import Declined
 from ..loading.weights import Weights
 from .context import ActiveRequest, Context
+from .draft_assistant import DraftAssistant
+from .draft_head import DraftHead
 from .draft_length import LENGTHS, Costs, DraftLength
 from .draft_model import DraftModel
+from .draft_sampler import DraftSampler
 from .drafter import Drafter
 from .lookup import Lookup
 from .runner import Runner
 from .sequence import Sequence
+from .trail import Trail
 
 _COSTS: WeakKeyDictionary[Weights, Costs] = WeakKeyDictionary()
 
@@ -28,6 +32,7 @@ class Speculation:
         self._context, self._runner = context, runner
         self._costs = _COSTS.setdefault(context.weights, Costs())
         self._draft_runner: Runner | None = None
+        runner.trail = Trail() if context.companion else None
         self._sequence: Sequence | None = None
         self._drafters: dict[Drafter, DraftLength] = {}
         self._offers: dict[Drafter, int] = {}
@@ -90,11 +95,18 @@ class Speculation:
     def drafters_for(self, sequence: Sequence) -> list[Drafter]:
         """The first that has something to offer drafts."""
         drafters: list[Drafter] = [Lookup(sequence.ids, sequence.prompt.max_tokens)]
-        if draft := self._context.draft:
+        context, runner, vocabulary = self._context, self._runner, self._runner.decoder.head.rows
+        if context.draft:
             with self._doing_without(None):
-                self._draft_runner = self._draft_runner or Runner(draft, alone=True)
-                sampling, vocabulary = self._context.sampling(sequence.prompt), self._runner.decoder.head.rows
-                drafters.append(DraftModel(draft, self._draft_runner, sequence, sampling, vocabulary))
+                own = self._draft_runner = self._draft_runner or Runner(context.draft, alone=True)
+                sampler = DraftSampler(context, sequence, min(vocabulary, own.decoder.head.rows))
+                drafters.append(DraftModel(context.draft, own, sequence, sampler))
+        elif (companion := context.companion) and runner.trail:
+            given = sequence, runner.trail, DraftSampler(context, sequence, vocabulary)
+            if companion.family.is_assistant:
+                drafters.append(DraftAssistant(companion, runner, *given))
+            else:
+                drafters.append(DraftHead(companion, runner.decoder, *given))
         return drafters
 
     @contextmanager
@@ -106,13 +118,13 @@ class Speculation:
             if not (isinstance(error, Declined | FoveaError) or is_out_of_memory(error)):
                 raise
             reason = "memory ran out" if is_out_of_memory(error) else str(error).rstrip(".")
-            self._context.journal.note(f"An answer went on without the draft model ({reason}).")
+            self._context.journal.note(f"An answer went on without its drafter ({reason}).")
             if drafter:
                 del self._drafters[drafter]
 
     def _name(self, drafter: Drafter) -> tuple[str, ...]:
-        draft = self._context.draft
-        return (drafter.method, draft.weights.name, draft.weights.precision) if draft else (drafter.method,)
+        weights = self._context.draft.weights if self._context.draft else self._context.companion
+        return (drafter.method, weights.name, weights.precision) if weights else (drafter.method,)
 
     def _steps_since(self, began: float) -> float:
         return (perf_counter() - began) / min(self._step_seconds)

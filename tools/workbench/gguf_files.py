@@ -20,9 +20,10 @@ from .checkpoints import tiny_checkpoint
 from .llama_checkpoints import LLAMAS, tiny_llama
 from .llama_cpp import pinned_llama_cpp
 from .pack import WORK
+from .tiny_drafters import head_tensors
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-_RECIPE = 1  # raise it to have the files written again
+_RECIPE = 2  # raise it to have the files written again
 _PROGRAMS = WORK / "llama.cpp-9222"
 _SPLITTERS = {
     "qwen3_5": "qwen35",
@@ -194,8 +195,8 @@ def _as_released(family: str, folder: Path, copy: Path) -> Path:
             state[key] = state[key].mT.contiguous()
         if family == "gemma3" and "vision_tower." in key and "vision_model." not in key:
             state[key.replace("vision_tower.", "vision_tower.vision_model.")] = state.pop(key)
-        if family.startswith("qwen3_5") and ".layers.2." in key:  # the releases end in a layer for drafting
-            state["mtp.layers.0." + key.partition(".layers.2.")[2]] = state[key].clone()
+    if family.startswith("qwen3_5"):
+        state |= head_tensors(state)
     if family == "smolvlm":
         config = json.loads((folder / "config.json").read_bytes())
         config["text_config"]["architectures"] = ["VLlama3ForCausalLM"]
