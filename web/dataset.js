@@ -6,12 +6,17 @@ document.head.append(
   Object.assign(document.createElement("link"), { rel: "stylesheet", href: new URL("gallery.css", import.meta.url) }),
 );
 
+const WRITES = ["save", "replace", "restore"];
+
 export async function ask(action, dataset, more = {}, keepalive = false) {
   const body = JSON.stringify({ ...dataset, ...more });
   const options = { method: "POST", headers: { "Content-Type": "application/json" }, body, keepalive };
   const response = await api.fetchApi(`/fovea/captions/${action}`, options).catch(() => {
     throw new Error("ComfyUI does not answer. Start it, and try again.");
   });
+  if (response.ok && WRITES.includes(action)) {
+    for (const list of document.querySelectorAll(".fovea-latest")) list.dispatchEvent(new Event("fovea-refresh"));
+  }
   if (response.ok) return response.json();
   const { error = `ComfyUI answered ${response.status}. See its log.` } = await response.json().catch(() => ({}));
   throw Object.assign(new Error(error), { conflict: response.status === 409 });

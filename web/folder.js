@@ -1,6 +1,6 @@
 // On the folder node: the newest captions beside their images, and the ways to the gallery and to Undo.
 import { app } from "../../scripts/app.js";
-import { button, datasetOf, row, thumbnail } from "./dataset.js";
+import { ask, button, datasetOf, row, thumbnail } from "./dataset.js";
 import { foldAdvancedInputs } from "./folding.js";
 import { openGallery, refreshGalleries } from "./gallery.js";
 import { undoTool } from "./gallery_tools.js";
@@ -15,6 +15,7 @@ class Latest {
     this.node = node;
     this.rows = new Map();
     this.list = element("div", "fovea-latest");
+    this.list.addEventListener("fovea-refresh", () => this.reread());
     this.tool = element("div", "");
     const review = button("Review captions", "Read, search and edit this folder's captions", () => this.use(openGallery));
     this.undo = button("Undo last change", "Take back the last run, edit or replacement", () => this.use((dataset) => this.askToUndo(dataset)));
@@ -36,7 +37,6 @@ class Latest {
   askToUndo(dataset) {
     const done = (message) => {
       this.tool.replaceChildren(element("div", "fovea-tool", message));
-      this.list.replaceChildren();
       refreshGalleries();
     };
     this.tool.append(undoTool(dataset, done));
@@ -51,6 +51,18 @@ class Latest {
     if (running) this.tool.replaceChildren();
     if (!running || !this.rows.size) this.show();
     else this.timer ??= setTimeout(() => this.show(), PAUSE);
+  }
+
+  /** After an edit, a replacement or an undo. A caption that is gone leaves the list. */
+  async reread() {
+    const { news } = this;
+    const now = async ({ file, ...before }) => {
+      const { text, truncated, failed } = await ask("card", news.dataset, { file }).catch(() => ({}));
+      if (failed) return [{ file, ...before }];
+      return text ? [{ file, text, state: truncated ? "truncated" : "written" }] : [];
+    };
+    if (news) news.latest = (await Promise.all(news.latest.map(now))).flat();
+    this.show();
   }
 
   show() {

@@ -222,9 +222,18 @@ def test_the_folder_node_shows_captions_as_it_runs_and_undoes_them(server, page,
     page.keyboard.press("Escape")
     expect(dialog).to_have_count(0)
 
+    press(page, "Review captions")
+    dialog.get_by_label(f"Caption of {written[-1].stem}.png").fill("an edit")
+    dialog.get_by_role("button", name="Close").click()
+    expect(newest.locator("p")).to_have_text("an edit")
+    press(page, "Undo last change")
+    press(page, "Yes, undo")
+    expect(newest.locator("p")).to_contain_text(MARKUP)
+
     press(page, "Undo last change")
     press(page, "Yes, undo")
     expect(page.locator(".fovea-tool")).to_contain_text(f"{len(written)} restored")
+    expect(page.locator(".fovea-latest")).not_to_contain_text(MARKUP)
     assert (folder / "00.txt").read_text() == "a cat, photo 0" and not page.evaluate("window.broken")
     if not page.evaluate("LiteGraph.vueNodesMode"):
         press(page, "More settings")
