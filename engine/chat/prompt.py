@@ -78,7 +78,7 @@ class Prompter:
         if schema and not self._grammars.start(schema).admits(wording.opening):  # refused before any image is read
             raise FoveaError(f"No answer under json_schema can begin with {request.start_with!r}. Empty start_with.")
         budget = self._budget(request)
-        media = Media(budget, self._check_room, compact)
+        media = Media(budget, self._check_room, compact, self._tokens_beside_video(request))
         hidden: list[str] = []
         system = self._literals.hide(typed(request.system_prompt), hidden)
         messages: list[Message] = []
@@ -154,6 +154,15 @@ class Prompter:
                 raise FoveaError("This model cannot hear. Remove the audio, or load Gemma 4 E2B, E4B or 12B.")
         if self._family.needs_image and (not request.images or request.video is not None):
             raise FoveaError("This model answers only about images. Give it an image and no video.")
+
+    def _tokens_beside_video(self, request: Request) -> int:
+        """Of the text, counted early only where that may spare the decoding of a video."""
+        questions = _questions(request)
+        if all(question.video is None for question in questions):
+            return 0
+        texts = [request.system_prompt, *(turn.answer for turn in request.history)]
+        texts += [text for question in questions for text in (question.prompt, question.instructions)]
+        return sum(len(self._tokenizer.encode(typed(text).strip(), add_special_tokens=False)) for text in texts)
 
     def _check_room(self, tokens: int) -> None:
         if tokens >= (room := min(self._context, MAX_PROMPT_TOKENS)):

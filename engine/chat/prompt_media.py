@@ -61,14 +61,14 @@ class _Outliner:
 class Media:
     """`check_room(tokens)` raises when that many do not fit, so that an overfull prompt is refused early."""
 
-    def __init__(self, budget: Budget, check_room: Callable[[int], None], compact: bool) -> None:
+    def __init__(self, budget: Budget, check_room: Callable[[int], None], compact: bool, text_tokens: int) -> None:
         self._budget = budget
         self._check_room = check_room
         self._compact = compact
         self.images: list[Pixels] = []
         self._clips: list[Frames] = []
         self._audios: list[np.ndarray] = []
-        self._tokens = 0
+        self._tokens = text_tokens
         self.frames = 0
         self.notes: list[str] = []
         self.video_scaling: Scaling | None = None
