@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ...errors import FoveaError
 from ...kernels.dispatch import Kernels
 from ...kernels.profiles.gpu import is_out_of_memory
-from ...patches.quantised.weights import QuantisedWeight
+from ...patches.quantised.weights import HostTable, QuantisedWeight
 from ..families.registry import family_of
 from .host_copy import HostCopy
 
@@ -67,6 +67,12 @@ class Weights:
         """Quantised layers share these, so that one report covers prefill and decoding."""
         quantised = (module for module in self.model.modules() if isinstance(module, QuantisedWeight))
         return next((weight.kernels for weight in quantised), None) or Kernels(self.device)
+
+    @cached_property
+    def host_bytes(self) -> int:
+        """Of the weights that stay in host memory while the rest is on the GPU."""
+        weights = (getattr(module, "weight", None) for module in self.model.modules())
+        return sum(weight.nbytes for weight in weights if isinstance(weight, HostTable))
 
     @property
     def on_device(self) -> bool:

@@ -97,6 +97,7 @@ class Generation:
             **self._ran,
             "attention": context.patch.requested | calls,
             "kernels": dict(weights.kernels.used),
+            "host_weights_gib": round(weights.host_bytes / 2**30, 3),
             "reused_features": context.reused_features,
             "reused_tokens": context.reused_tokens,
             "speculation": {

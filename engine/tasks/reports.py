@@ -29,6 +29,7 @@ def without_a_model(model: str) -> Report:
         "batch_size": 0,
         "attention": {"requested": None, "vision": {}, "prefill": {}, "decode": {}, "designs": {}},
         "kernels": {},
+        "host_weights_gib": 0.0,
         "reused_features": 0,
         "reused_tokens": 0,
         "speculation": {"method": None, "drafted": 0, "accepted": 0},

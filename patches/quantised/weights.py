@@ -91,6 +91,7 @@ class HostTable:
         self.table = table
         self.dtype = table.dtype
         self.shape = table.shape
+        self.nbytes = table.nbytes if isinstance(table, Tensor) else sum(part.nbytes for part in table.buffers())
 
     @classmethod
     def __torch_function__(

@@ -8,10 +8,13 @@ import torch
 from fovea_vlm.engine.loading import precision
 from fovea_vlm.engine.loading.devices import capacity_of, resolve_device
 from fovea_vlm.engine.loading.precision import plan
+from fovea_vlm.engine.loading.weights import Weights
+from fovea_vlm.engine.vlm import Vlm
 from fovea_vlm.errors import FoveaError
 from fovea_vlm.kernels.profiles.gpu import Gpu
 from fovea_vlm.patches.quantised.weights import HostTable
 from workbench.checkpoints.architectures import RELEASES
+from workbench.checkpoints.build import tiny
 
 GPU = torch.device("cuda", 0)
 
@@ -96,6 +99,16 @@ def test_a_table_on_the_host_serves_its_module_and_does_not_move():
     del module.weight
     module.weight = HostTable(table)
     assert torch.equal(module.to("meta")(tokens), expected)
+
+
+def test_the_report_counts_a_table_on_the_host():
+    model, processor = tiny("qwen3")
+    table = model.get_input_embeddings()
+    stored = table.weight.detach().repeat(64, 1)
+    del table.weight
+    table.weight = HostTable(stored)
+    vlm = Vlm(Weights(model, processor, name="tiny", precision="bf16", device=torch.device("cpu")))
+    assert vlm.run([]).report()["host_weights_gib"] == round(stored.nbytes / 2**30, 3) > 0
 
 
 def test_an_fp8_checkpoint_keeps_its_size(planned):
