@@ -1,0 +1,32 @@
+"""What a check of drafts costs on the GPU, and what drafts gain there."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from drafts import check_over_step, trained, useless_against_plain
+from rival_files import gguf_files
+from subject import CAPTION, build, check
+
+from fovea_vlm import load
+from fovea_vlm.engine.vlm import Vlm
+from workbench.drafting import drafting_anywhere
+
+
+def costs(vlm: Vlm) -> dict[str, Any]:
+    vlm.weights.model.generation_config.stop_loops = False  # random weights may repeat themselves
+    found = {"error": check(vlm), "check_over_step": check_over_step(vlm, replace(CAPTION, max_tokens=128))}
+    return found | ({"useless": useless_against_plain(vlm, CAPTION)} if vlm.weights.precision == "bf16" else {})
+
+
+def run() -> Iterator[dict[str, Any]]:
+    with drafting_anywhere():
+        raw = {precision: costs(build(precision=precision)) for precision in ("bf16", "int4")}
+        raw["Q4_K_M"] = costs(load(gguf_files("Q4_K_M")[0]))
+        ratios = {
+            "verify4_over_step": max(each["check_over_step"] for each in raw.values()),
+            "useless_draft_vs_plain": raw["bf16"]["useless"]["ratio"],
+        }
+        yield ratios | {"raw": raw}  # the rest needs a download
+        raw["trained"] = trained("cuda", "bf16")
+        yield ratios | {"lookup_vs_plain": raw["trained"]["lookup"]["ratio"], "raw": raw}
