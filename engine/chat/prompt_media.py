@@ -16,6 +16,7 @@ from ...errors import FoveaError
 from ...kernels.transfer import upload
 from ..cancellation import check_cancelled
 from ..limits import MAX_VIDEO_MEGAPIXELS
+from ..loading.weights import tokenizer_of
 from ..media.audio import as_heard
 from ..media.budget import MEGAPIXEL, Budget, Frames, Size
 from ..media.images import as_rgb
@@ -97,14 +98,15 @@ class Media:
         square = budget.seen((4096, 4096), budget.frame_pixels)
         pixels = max(budget.frame_pixels, square[0] * square[1])
 
-        def tokens(size: Size, frames: int) -> int:
-            return budget.clip_tokens(budget.seen(size, budget.frame_pixels), frames)
+        def tokens(size: Size, times: Sequence[float]) -> int:
+            stamps = tokenizer_of(budget.processor)(budget.stamps(times), add_special_tokens=False)["input_ids"]
+            return budget.clip_tokens(budget.seen(size, budget.frame_pixels), len(times)) + sum(map(len, stamps))
 
-        def admit(size: Size, frames: int) -> None:
-            self._check_room(self._tokens + tokens(size, frames))
+        def admit(size: Size, times: Sequence[float]) -> None:
+            self._check_room(self._tokens + tokens(size, times))
 
         clip = sample(request.video, request.max_frames, pixels, admit)
-        self._count(len(clip.frames), tokens(clip.frames[0].size, len(clip.frames)))
+        self._count(len(clip.frames), tokens(clip.frames[0].size, clip.times))
         self.notes += clip.notes
         if len(clip.frames) > budget.most_frames:
             self.notes.append(f"This model is made for videos of up to {budget.most_frames} frames. Lower max_frames.")
@@ -117,7 +119,7 @@ class Media:
             line = budget.time_line(clip.times)
             return [{"type": "video"}, *([text_part(line)] if line else [])]
         self.images += [Pixels(frame, budget) for frame in frames]
-        return [part for time in clip.times for part in (text_part(f"Frame at {time:.2f} s:"), {"type": "image"})]
+        return [part for stamp in budget.stamps(clip.times) for part in (text_part(stamp), {"type": "image"})]
 
     def audio_of(self, request: Request) -> list[Part]:
         if request.audio is None:

@@ -1,6 +1,7 @@
 """Gemma 3's layers, with shared keys and values, per-layer inputs, experts and a scale."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -105,6 +106,10 @@ class SoftTokenBudget(Budget):
         runs = (" ".join([token] * len(times)) + after for (_, times), after in zip(clips, rest, strict=True))
         singles: list[Frames] = [(pixels[i : i + 1], [time]) for pixels, times in clips for i, time in enumerate(times)]
         return first + "".join(runs), singles
+
+    def stamps(self, times: Sequence[float]) -> list[str]:
+        brackets = self.processor.boi_token + self.processor.eoi_token
+        return [" ".join(f"{time // 60:02.0f}:{time % 60 // 1:02.0f} {brackets}" for time in times)]
 
     def notes(self) -> list[str]:
         least = self.COUNTS[0] * self.token_pixels

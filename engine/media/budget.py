@@ -67,6 +67,10 @@ class Budget:
         """Text to follow a video whose own markup does not give its times."""
         return ""
 
+    def stamps(self, times: Sequence[float]) -> list[str]:
+        """The text that gives a video's times. Beside small frames, it takes more tokens than they do."""
+        return [f"Frame at {time:.2f} s:" for time in times]
+
     def notes(self) -> list[str]:
         if self.pixels <= Request.max_megapixels * MEGAPIXEL:
             return []

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from av import VideoFrame, VideoStream
     from av.container import InputContainer
 
-Admit = Callable[[tuple[int, int], int], None]
+Admit = Callable[[tuple[int, int], list[float]], None]
 
 
 def sample(
@@ -33,7 +33,7 @@ def sample(
 ) -> Clip:
     """At most `max_frames` frames, evenly spread in time. A file's times count from the start of its trim.
 
-    `admit` gets the size and the number of the frames before they are decoded, and may raise.
+    `admit` gets the size and the times of the frames before they are decoded, and may raise.
     """
     if isinstance(video, Clip):
         return _sample_clip(video, max_frames, max_pixels, admit)
@@ -71,12 +71,13 @@ def _sample_clip(clip: Clip, max_frames: int, max_pixels: int, admit: Admit) -> 
         raise FoveaError("The times of a clip's frames must rise. Check the frame rate.")
     chosen = _spread(clip.times, max_frames)
     size = _fitted(*as_rgb(clip.frames[chosen[0]]).size, max_pixels)
-    admit(size, len(chosen))
+    times = [clip.times[index] for index in chosen]
+    admit(size, times)
     frames = []
     for index in chosen:
         check_cancelled()
         frames.append(as_rgb(clip.frames[index]).resize(size))
-    return Clip(frames, [clip.times[index] for index in chosen])
+    return Clip(frames, times)
 
 
 def _sample_webp(video: VideoFile, max_frames: int, max_pixels: int, admit: Admit) -> Clip:
@@ -84,9 +85,10 @@ def _sample_webp(video: VideoFile, max_frames: int, max_pixels: int, admit: Admi
         data = plain_webp(file.read())
     times = frame_times(data)
     start, wanted = _chosen(video, times, max_frames)
+    stamps = [_since(start, time) for time in wanted]
     frames: list[Image.Image] = []
     with Image.open(BytesIO(data), formats=["WEBP"]) as animation:
-        admit(_fitted(*animation.size, max_pixels), len(wanted))
+        admit(_fitted(*animation.size, max_pixels), stamps)
         for index in range(times.index(wanted[-1]) + 1):  # each is drawn over the one before
             check_cancelled()
             animation.seek(index)
@@ -94,7 +96,7 @@ def _sample_webp(video: VideoFile, max_frames: int, max_pixels: int, admit: Admi
             if times[index] == wanted[len(frames)]:
                 frame = as_rgb(animation)
                 frames.append(frame.resize(_fitted(*frame.size, max_pixels)))
-    return Clip(frames, [_since(start, time) for time in wanted])
+    return Clip(frames, stamps)
 
 
 def _sample_file(video: VideoFile, max_frames: int, max_pixels: int, admit: Admit) -> Clip:
@@ -102,7 +104,8 @@ def _sample_file(video: VideoFile, max_frames: int, max_pixels: int, admit: Admi
         timeline = read_timeline(container, stream, _end(video))
         aspect, stored = float(stream.sample_aspect_ratio or 1), stream.codec_context
         start, wanted = _chosen(video, timeline.times, max_frames)
-        admit(_fitted(round(stored.width * aspect), stored.height, max_pixels), len(wanted))
+        size = _fitted(round(stored.width * aspect), stored.height, max_pixels)
+    admit(size, [_since(start, time) for time in wanted])
     for careful in (False, True):
         frames: list[Image.Image] = []
         stamps = []

@@ -104,3 +104,20 @@ def test_a_video_too_long_for_the_context_is_refused_before_it_is_decoded(crampe
     for text in ({"prompt": "the cat " * 60}, {"prompt": "Hi", "system_prompt": "the cat " * 60}):
         with pytest.raises(FoveaError, match="the context holds 100"):
             cramped.prompter.build(Request(video=path, max_frames=2, **text))
+
+
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "gemma3", "gemma4_e2b", "gemma4_12b"])
+def test_the_early_count_of_a_video_takes_in_its_timestamps_and_refuses_nothing_that_fits(kit, name):
+    def within(context):
+        config = deepcopy(kit(name).config)
+        config.text_config.max_position_embeddings = context
+        return replace(kit(name), config=config)
+
+    times = [number * 7.3 for number in range(33)]
+    fields = {"max_frames": 33, "max_megapixels": 0.01}
+    clip = Clip([numbered(0)] * 33, times)
+    tokens = within(10**5).build("Hi", video=clip, **fields).tokens
+    assert within(tokens + 1).build("Hi", video=clip, **fields).tokens == tokens
+    template = kit(name).build("Hi").tokens + 2 + (4 * 33 if name == "gemma3" else 0)  # its marks round each image
+    with pytest.raises(FoveaError, match="the context holds"):  # and not that the second frame is missing
+        within(tokens - template).build("Hi", video=Clip([numbered(0), *[MISSING] * 32], times), **fields)

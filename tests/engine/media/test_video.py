@@ -81,7 +81,7 @@ def test_most_of_a_long_video_is_never_decoded(tmp_path, decoded):
 def test_the_frames_are_announced_before_any_is_decoded(tmp_path, decoded):
     told = []
     clip = sample(film(tmp_path / "a.mp4", range(9)), 16, 64 * 32, lambda *plan: told.append((*plan, len(decoded))))
-    assert told == [((64, 32), 9, 0)] and [frame.size for frame in clip.frames] == [(64, 32)] * 9
+    assert told == [((64, 32), clip.times, 0)] and [frame.size for frame in clip.frames] == [(64, 32)] * 9
 
 
 def test_a_phone_video_is_upright_and_within_the_budget(tmp_path):
