@@ -16,8 +16,10 @@ if TYPE_CHECKING:
     from av.container import InputContainer
 
 ROUNDING = 1e-6  # seconds
-_UNSTAMPED = ("avi", "h264", "hevc")  # these store frames in decoding order, without the time of showing
+_SLOTTED = ("avi", "mpeg")  # these say when a frame is decoded; when it is shown, .mpg says only of some
+_UNSTAMPED = (*_SLOTTED, "h264", "hevc")
 _LONGEST_PAUSE = 10  # seconds; as in FFmpeg, a longer one in a stream whose clock may jump is such a jump
+_MISPLACED = 1  # seconds; in .mpg, a stamp that goes back by less may belong to a neighbour
 _REORDERED = 5  # seconds, by which a frame may be stored out of its turn
 
 
@@ -36,7 +38,7 @@ def read_timeline(container: InputContainer, stream: VideoStream, end: float) ->
     for packet in packets(container, stream):
         if not packet.size or packet.is_discard:
             continue
-        stamp = packet.pts if is_stamped(container) else packet.dts if container.format.name == "avi" else None
+        stamp = packet.pts if is_stamped(container) else packet.dts if container.format.name in _SLOTTED else None
         times.append(seconds(stream, stamp, len(times)))
         if packet.is_keyframe:
             keyframes.append(times[-1])
@@ -61,10 +63,30 @@ def seconds(stream: VideoStream, stamp: int | None, number: int) -> float:
 
 def packets(container: InputContainer, stream: VideoStream) -> Iterator[Packet]:
     """On one clock. Files such as TS can be joined end to end, and then each part brings its own."""
-    may_jump, shift, step, latest, before = _clock_may_jump(container), 0, 0, -math.inf, None
-    for packet in _demuxed(container, stream):
-        check_cancelled()
-        if may_jump and packet.pts is not None and packet.dts is not None:
+    demuxed = _demuxed(container, stream)
+    if container.format.name == "mpeg":
+        return _in_rising_slots(demuxed, stream)
+    return _without_jumps(demuxed, stream) if _clock_may_jump(container) else demuxed
+
+
+def _in_rising_slots(demuxed: Iterator[Packet], stream: VideoStream) -> Iterator[Packet]:
+    """Small frames share one stamp. FFmpeg leaves the others empty, or guesses them across a joint."""
+    shift, before, step = 0, None, 1
+    for packet in demuxed:
+        step = packet.duration or step
+        if before is None:
+            shift, before = (packet.pts or 0) - (packet.dts or 0), (packet.pts or 0) - step
+        slot = before if packet.dts is None else packet.dts + shift
+        if not -_MISPLACED < seconds(stream, slot - before, 0) <= _LONGEST_PAUSE:
+            shift, slot = shift + before + step - slot, before + step
+        packet.dts = before = slot if slot > before else before + step
+        yield packet
+
+
+def _without_jumps(demuxed: Iterator[Packet], stream: VideoStream) -> Iterator[Packet]:
+    shift, step, latest, before = 0, 0, -math.inf, None
+    for packet in demuxed:
+        if packet.pts is not None and packet.dts is not None:
             pause = 0 if before is None else packet.dts - before
             if 0 <= seconds(stream, pause, 0) <= _LONGEST_PAUSE:
                 step = pause
@@ -78,7 +100,9 @@ def packets(container: InputContainer, stream: VideoStream) -> Iterator[Packet]:
 
 def _demuxed(container: InputContainer, stream: VideoStream) -> Iterator[Packet]:
     with suppress(IndexError):  # PyAV's, after the last packet, if a new stream turned up on the way
-        yield from container.demux(stream)
+        for packet in container.demux(stream):
+            check_cancelled()
+            yield packet
 
 
 def _clock_may_jump(container: InputContainer) -> bool:

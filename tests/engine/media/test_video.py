@@ -255,7 +255,8 @@ def test_transparency_is_shown_on_white(tmp_path, suffix, codec, pixels):
         assert frame.getpixel((56, 16)) == pytest.approx((0, 0, blue), abs=12)
 
 
-@pytest.mark.parametrize(("suffix", "codec"), [("ts", "libx264"), ("ts", "mpeg2video")])
+@pytest.mark.parametrize("suffix", ["ts", "mpg"])
+@pytest.mark.parametrize("codec", ["libx264", "mpeg2video"])
 @pytest.mark.parametrize("clocks", [(0, 0, 0), (9000, 50, 70000), (0, 30, 60)], ids=["equal", "apart", "continuous"])
 def test_files_that_were_joined_get_one_clock(tmp_path, suffix, codec, clocks):
     joined = b""
@@ -268,6 +269,21 @@ def test_files_that_were_joined_get_one_clock(tmp_path, suffix, codec, clocks):
     clip = sample(path, 128, ROOMY)
     assert (numbers(clip), clip.notes) == (list(range(90)), [])
     assert clip.times == pytest.approx([number / 10 for number in range(90)])
+
+
+def test_an_mpg_whose_frames_share_stamps_keeps_every_frame_and_its_pause(tmp_path):
+    def grainy(number):
+        pixels = np.array(numbered(number))
+        pixels[:20] = np.random.default_rng(number).integers(0, 255, pixels[:20].shape)
+        return Image.fromarray(pixels)
+
+    stamps = [*range(50), *range(150, 200)]
+    path = film(tmp_path / "camera.mpg", stamps, rate=25, draw=grainy)
+    with av.open(str(path)) as container:
+        assert any(packet.size and packet.pts is None for packet in container.demux(video=0))
+    clip = sample(path, 128, ROOMY)
+    assert (numbers(clip), clip.notes) == (list(range(100)), [])
+    assert clip.times == pytest.approx([stamp / 25 for stamp in stamps])
 
 
 @pytest.mark.parametrize("codec", ["libx264", "mpeg4", "wmv2"])  # which hold back two frames, one and none
