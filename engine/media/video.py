@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from av.container import InputContainer
 
 Admit = Callable[[tuple[int, int], list[float]], None]
+_LEADING = 0.25  # seconds; even a cut at a keyframe may keep a few frames that are built on the part before it
 
 
 def sample(
@@ -129,6 +130,11 @@ def _sample_file(video: VideoFile, max_frames: int, max_pixels: int, admit: Admi
         notes.append(
             f"{_named(video)} is damaged at about {min(reader.damaged):.1f} s, so the nearest good frames were taken. "
             "Check it in a player."
+        )
+    elif start + stamps[0] > wanted[0] + _LEADING:
+        notes.append(
+            f"{_named(video)} cannot be decoded before {start + stamps[0]:.1f} s, so it is read from there. "
+            "It was cut between keyframes, or its start is damaged."
         )
     return Clip(frames, stamps, notes)
 

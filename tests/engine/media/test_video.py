@@ -209,7 +209,18 @@ def test_a_recording_that_starts_between_keyframes_is_not_called_damaged(tmp_pat
     path = film(tmp_path / "a.ts", range(60))
     path.write_bytes(path.read_bytes()[188 * 12 :])
     clip = sample(path, 4, ROOMY)
-    assert (numbers(clip)[0], numbers(clip)[-1], clip.notes) == (12, 59, [])
+    assert (numbers(clip)[0], numbers(clip)[-1]) == (12, 59)
+    assert len(clip.notes) == 1 and "cut between keyframes" in clip.notes[0]
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "mkv", "flv"])
+def test_a_start_that_is_lost_with_its_keyframe_gets_a_note(tmp_path, suffix):
+    path = film(tmp_path / f"a.{suffix}", range(30))
+    damage_frame(path, 0)
+    clip = sample(path, 2, ROOMY)
+    assert numbers(clip) == [12, 29] and clip.times == pytest.approx([1.2, 2.9]) and len(clip.notes) == 1
+    assert "damaged" in clip.notes[0]
+    assert not sample(VideoFile(path, start=1.5), 2, ROOMY).notes
 
 
 def test_an_animated_webp_is_read_as_frames(tmp_path):
