@@ -54,7 +54,7 @@ def load_model(flags: argparse.Namespace) -> Vlm:
     from .engine.loading.devices import resolve_device
     from .engine.loading.formats import ALONE, Companions, companions_named
     from .engine.loading.precision import plan
-    from .engine.runtime.draft_choice import wants_draft
+    from .engine.runtime.draft_choice import loading_draft, wants_draft
     from .engine.vlm import load
 
     device, status = resolve_device(flags.device), Status()
@@ -68,5 +68,6 @@ def load_model(flags: argparse.Namespace) -> Vlm:
     drafts = "draft_model" in flags and wants_draft(flags.draft_model, flags.speculation, device)
     download(flags.model, flags.precision, companions_named(flags.mmproj, flags.lora, flags.lora_strength))
     if drafts:
-        download(flags.draft_model, "auto", ALONE)
+        with loading_draft():
+            download(flags.draft_model, "auto", ALONE)
     return load(flags.model, **{name: getattr(flags, name) for name in _KEYWORDS if name in flags})

@@ -1,6 +1,7 @@
 """A loaded model with its choices of backend and decoder: the one object that nodes and programs hold."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from operator import length_hint
 from pathlib import Path
@@ -20,6 +21,7 @@ from .loading.load import load_weights
 from .loading.precision import plan
 from .loading.weights import Weights
 from .media.images import with_own_images
+from .note_log import NoteLog
 from .request import Reply, Request
 from .runtime import draft_choice, sizing
 from .runtime.arrivals import bursts
@@ -65,6 +67,7 @@ class Vlm:
             _PROMPTERS[weights] = Prompter(weights.processor, model.config, model.generation_config)
         self.prompter = _PROMPTERS[weights]
         self.speculation = speculation
+        self._log = NoteLog()
         self.draft: Vlm | None = None
         self._companion: Weights | None = None
         if draft is not None and speculation != "off":
@@ -83,12 +86,20 @@ class Vlm:
     def generate(self, requests: Request | Iterable[Request]) -> Iterator[Reply]:
         """Replies in the order of the requests, which are read as they are needed and answered in batches."""
         if isinstance(requests, Request | Sequence):
-            return self.run([requests] if isinstance(requests, Request) else requests).in_order()
+            return self._replies(self.run([requests] if isinstance(requests, Request) else requests))
         # Requests are read ahead, and meanwhile a generator may close its image or seek to the next frame.
         owned = map(with_own_images, requests)
         if count := length_hint(requests):
-            return self.run(owned, count=count).in_order()
-        return (reply for burst in bursts(owned) for reply in self.run(burst).in_order())
+            return self._replies(self.run(owned, count=count))
+        return (reply for burst in bursts(owned) for reply in self._replies(self.run(burst)))
+
+    def _replies(self, run: Generation) -> Iterator[Reply]:
+        """A note is logged before its reply, since a caller may never ask for another."""
+        with closing(run):
+            for reply in run.in_order():
+                self._log.tell(run.notes())
+                yield reply
+        self._log.tell(run.notes())
 
     def run(
         self,
@@ -144,13 +155,15 @@ def load(
     lora: str | Path = "none",
     lora_strength: float = 1.0,
     speculation: str = "auto",
-    draft_model: str | Path = "none",
+    draft_model: str | Path | None = "none",
 ) -> Vlm:
     """Load a model's folder or file, or a hub id, which is downloaded if it is not on disk."""
     place = resolve_device(device)
     companions = companions_named(mmproj, lora, lora_strength)
     drafts = draft_choice.wants_draft(draft_model, speculation, place)
     weights = _weights_of(str(model), precision, place, companions)
+    with draft_choice.loading_draft():
+        draft = _weights_of(str(draft_model), "auto", place, ALONE) if drafts else None
     vlm = Vlm(
         weights,
         attention=attention,
@@ -158,7 +171,7 @@ def load(
         decoder=decoder,
         strict=strict,
         speculation=speculation,
-        draft=_weights_of(str(draft_model), "auto", place, ALONE) if drafts else None,
+        draft=draft,
     )
     weights.to_device()
     return vlm

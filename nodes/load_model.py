@@ -141,7 +141,7 @@ class FoveaLoadModel(io.ComfyNode):
                     optional=True,
                     advanced=True,
                     tooltip="A much smaller model with the same vocabulary, or Gemma 4's assistant, to draft with. "
-                    "It needs device cpu.",
+                    "It needs device cpu, and is not loaded while speculation is off.",
                 ),
             ],
             outputs=[VlmWire.Output("vlm", tooltip="The model, for the other Fovea nodes.")],
@@ -194,7 +194,7 @@ class FoveaLoadModel(io.ComfyNode):
             from ..engine.loading.formats import ALONE, companions_named
             from ..engine.loading.load import load_weights
             from ..engine.loading.precision import plan
-            from ..engine.runtime.draft_choice import wants_draft
+            from ..engine.runtime.draft_choice import loading_draft, wants_draft
             from ..engine.vlm import Vlm
 
         name = text_of("hub_id", hub_id).strip() or text_of("model", model)
@@ -225,9 +225,12 @@ class FoveaLoadModel(io.ComfyNode):
         else:
             path = _file_of(clip)
             name = path.name
-        draft_path = find(draft_model, **drafts_own) if drafts else None
+        with loading_draft():
+            draft_path = find(draft_model, **drafts_own) if drafts else None
         remember(choice, [path, *filter(None, (companions.mmproj, companions.lora, draft_path))])
         weights = read(path, name, **own)
+        with loading_draft():
+            draft = read(draft_path, draft_model, **drafts_own) if draft_path else None
         vlm = Vlm(
             weights,
             attention=attention,
@@ -235,7 +238,7 @@ class FoveaLoadModel(io.ComfyNode):
             decoder=decoder,
             strict=strict,
             speculation=speculation,
-            draft=read(draft_path, draft_model, **drafts_own) if draft_path else None,
+            draft=draft,
         )
         manage(vlm, place)
         summary = f"{weights.precision} · {weights.nbytes / 2**30:.1f} GiB · {place}"

@@ -22,6 +22,7 @@ ENGINE = [
     "limits",
     "request",
     "cancellation",
+    "note_log",
     "__init__",
 ]
 SOURCES = sorted([*ROOT.glob("*.py"), *(file for layer in LAYERS for file in (ROOT / layer).rglob("*.py"))])

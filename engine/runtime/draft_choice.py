@@ -1,5 +1,7 @@
 """Where drafting is allowed, and which draft model could serve."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +22,22 @@ def obstacle(device: torch.device, dtype: torch.dtype | None = None) -> str | No
     return None
 
 
-def wants_draft(draft_model: str | Path, speculation: str, device: torch.device) -> bool:
+def wants_draft(draft_model: str | Path | None, speculation: str, device: torch.device) -> bool:
     """Asked before anything is downloaded."""
-    if speculation == "off" or str(draft_model).strip() in ("", "none"):
+    if speculation == "off" or str(draft_model or "").strip() in ("", "none"):
         return False
     if reason := obstacle(device):
         raise FoveaError(f"draft_model cannot be used: {reason}. Set draft_model to none, or device to cpu.")
     return True
+
+
+@contextmanager
+def loading_draft() -> Iterator[None]:
+    """Its errors would otherwise seem to be about the model."""
+    try:
+        yield
+    except FoveaError as error:
+        raise FoveaError(f"draft_model cannot be loaded. {error}") from error
 
 
 def check_draft(weights: Weights, draft: Weights) -> None:

@@ -22,10 +22,6 @@ from .sequence import Sequence, sequence_of
 from .speculation import Speculation
 
 _STAGES = "prepare", "vision", "prefill", "setup", "decode", "total"
-_IDLE_DRAFT_MODEL = (
-    "The draft model drafted nothing. It serves only an answer that runs alone on the fast decoder, and only where "
-    "that saves time."
-)
 
 
 @contextmanager
@@ -80,13 +76,27 @@ class Generation:
         with self._computing():
             self._outcomes.close()
 
+    def notes(self) -> list[str]:
+        context, journal = self._context, self.journal
+        journal.note(*context.weights.notes, *context.weights.kernels.problems)
+        if draft := context.draft:
+            journal.note(*(f"About the draft model: {note}" for note in draft.journal.notes))
+            if draft.weights.nbytes >= context.weights.nbytes:
+                journal.note("The draft model is no smaller than the model, so it saves no time. Choose a smaller one.")
+        chosen = context.draft or (context.companion and context.companion.family.is_assistant)
+        if not (chosen and journal.drafts.keys() <= {Lookup.method} and journal.calls["decode"]):
+            return list(journal.notes)
+        if self._ran["decoder"] == "stock":
+            reason = "the stock decoder ran"
+        elif self._ran["batch_size"] > 1:
+            reason = "the answers ran as a batch. To use it, ask one at a time, or set a folder's batch_size to 1"
+        else:
+            reason = "none of its drafts was needed"
+        return [*journal.notes, f"The draft model drafted nothing, as {reason}."]
+
     def report(self, replies: Iterable[Reply] | None = None) -> dict[str, Any]:
         context, journal = self._context, self.journal
         weights, decoding = context.weights, journal.seconds["decode"]
-        journal.note(*weights.notes, *weights.kernels.problems)
-        chosen = context.draft or (context.companion and context.companion.family.is_assistant)
-        if chosen and journal.drafts.keys() <= {Lookup.method} and journal.calls["decode"]:
-            journal.note(_IDLE_DRAFT_MODEL)
         calls: dict[str, Any] = {phase: dict(counts) for phase, counts in journal.calls.items()}
         calls["designs"] = {phase: dict(counts) for phase, counts in journal.designs.items()}
         report = {
@@ -104,7 +114,7 @@ class Generation:
                 "method": ", ".join(journal.drafts) or None,
                 **{key: sum(counts[key] for counts in journal.drafts.values()) for key in ("drafted", "accepted")},
             },
-            "notes": list(journal.notes),
+            "notes": self.notes(),
             "seconds": {stage: round(journal.seconds[stage], 4) for stage in _STAGES},
             "tokens_per_second": round(context.decoded_tokens / decoding, 1) if decoding else 0.0,
         }

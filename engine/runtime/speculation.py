@@ -84,8 +84,6 @@ class Speculation:
     def end(self) -> None:
         if self._draft_runner:
             self._draft_runner.end()
-        if draft := self._context.draft:
-            self._context.journal.note(*(f"The draft model: {note}" for note in draft.journal.notes))
 
     def _begin(self, sequence: Sequence) -> None:
         self._sequence, self._step_began = sequence, None

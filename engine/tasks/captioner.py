@@ -16,6 +16,7 @@ from PIL import Image
 from ...errors import FoveaError
 from ..chat.presets import presets, prompt_for
 from ..limits import validate
+from ..note_log import NoteLog
 from ..request import Reply, Request
 from .dataset_commit import answer_of
 from .dataset_files import about_file, is_video
@@ -50,7 +51,7 @@ class Captioner:
         self._loading: dict[str, Any] = {name: settings[name] for name in settings if name in loading}
         self._loading["model"] = model
         self._column, self._added = column, [column_prefix + name for name in _ADDED]
-        self._lock = Lock()
+        self._lock, self._log = Lock(), NoteLog()
         self._run: SharedRun | None = None
 
     def __call__(self, batch: Mapping[str, Any]) -> Any:
@@ -58,17 +59,19 @@ class Captioner:
         # Bytes go through files, so that they are decoded exactly as in a folder run, and only when their turn comes.
         with TemporaryDirectory(prefix="fovea-") as folder:
             asked = [self._request(value, Path(folder, f"{_STORED}{row}")) for row, value in enumerate(values)]
-            replies = iter(self._loaded().answer(each for each in asked if isinstance(each, Request)))
+            run = self._loaded()
+            replies = iter(run.answer(each for each in asked if isinstance(each, Request)))
+        self._log.tell(run.report.get("notes", ()))
         rows = [self._row(next(replies) if isinstance(each, Request) else each, row) for row, each in enumerate(asked)]
         # With |, the other columns of a lazy batch of `datasets` are not decoded and encoded again.
         return batch | {name: [row[place] for row in rows] for place, name in enumerate(self._added)}  # type: ignore[operator]
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the model: `datasets` hashes this for its cache, and sends it to its processes."""
-        return self.__dict__ | {"_lock": None, "_run": None}
+        return self.__dict__ | {"_lock": None, "_log": None, "_run": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__ = state | {"_lock": Lock()}
+        self.__dict__ = state | {"_lock": Lock(), "_log": NoteLog()}
 
     def _loaded(self) -> SharedRun:
         from ..vlm import load

@@ -171,7 +171,26 @@ def test_a_batch_is_not_drafted_and_the_report_says_that_the_draft_model_was_idl
     with always_drafting(3):
         run = Vlm(vlm.weights, draft=vlm.weights).run(TEXT.variations(2))
         report = run.report(list(run.in_order()))
-    assert report["speculation"] == NOTHING and any("drafted nothing" in note for note in report["notes"])
+    assert report["speculation"] == NOTHING and any(
+        "nothing, as the answers ran as a batch" in n for n in report["notes"]
+    )
+
+
+def test_a_draft_model_that_is_no_smaller_gets_a_note():
+    large, small = loaded("qwen3").weights, loaded("qwen3", precision="int8").weights
+    for model, draft, noted in ((large, small, False), (large, large, True), (small, large, True)):
+        notes = tokens_of(Vlm(model, draft=draft), replace(TEXT, max_tokens=2))[1]["notes"]
+        assert any("no smaller" in note for note in notes) == noted
+
+
+@pytest.mark.parametrize("given", [lambda request: request, lambda request: (each for each in [request])])
+def test_a_program_is_told_each_note_once_and_before_its_reply(caplog, given):
+    vlm = loaded("qwen3", decoder="stock", draft_model=tiny_checkpoint("qwen3"))
+    for _ in range(2):
+        replies = vlm.generate(given(TEXT))
+        assert next(replies).tokens
+        assert caplog.messages.count("Fovea: The draft model drafted nothing, as the stock decoder ran.") == 1
+        replies.close()
 
 
 def test_a_draft_model_that_cannot_see_drafts_from_the_text():
@@ -217,6 +236,9 @@ def test_what_cannot_draft_is_refused_with_its_cure():
     with pytest.raises(FoveaError, match=r"only on the CPU.*draft_model to none"):
         wants_draft("a/b", "auto", torch.device("cuda"))
     assert loaded("qwen3", speculation="off", draft_model="no such model").draft is None
+    assert loaded("qwen3", draft_model=None).draft is None
+    with pytest.raises(FoveaError, match=r"draft_model cannot be loaded.*no such model"):
+        loaded("qwen3", draft_model="no such model")
 
 
 def test_nothing_is_drafted_in_16_bits_or_on_a_gpu():

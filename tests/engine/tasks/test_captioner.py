@@ -19,7 +19,7 @@ from fovea_vlm.engine.tasks.reports import merged
 from fovea_vlm.engine.tasks.shared_run import SharedRun
 from fovea_vlm.errors import FoveaError
 from workbench.checkpoints import tiny_checkpoint
-from workbench.films import film
+from workbench.films import damage_frame, film
 from workbench.parity import noise
 
 ASKED = {"prompt": "Describe it.", "max_tokens": 6, "sampling": "greedy", "max_megapixels": 0.01}
@@ -170,3 +170,12 @@ def test_reports_add_up_and_a_run_of_damaged_files_changes_no_name(vlm):
     assert whole["attention"]["prefill"] == {name: 3 * calls for name, calls in one["attention"]["prefill"].items()}
     assert whole["seconds"]["total"] == pytest.approx(3 * one["seconds"]["total"], abs=1e-3)
     assert whole["tokens_per_second"] == pytest.approx(one["tokens_per_second"] * 5 / 3, abs=0.2)
+
+
+def test_a_note_is_logged_once(loads, tmp_path, caplog):
+    path = film(tmp_path / "a.mp4", range(30))
+    damage_frame(path, 0)
+    captioner = Captioner("m", max_tokens=4, max_frames=2, max_megapixels=0.05)
+    for _ in range(2):
+        captioner({"image": [path]})
+    assert sum("a.mp4 cannot be decoded before 1.2 s" in message for message in caplog.messages) == 1
