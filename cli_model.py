@@ -65,7 +65,7 @@ def load_model(flags: argparse.Namespace) -> Vlm:
 
         resolve(model, check=lambda config: plan(config, precision, device, None, companions), progress=show)
 
-    drafts = "draft_model" in flags and wants_draft(flags.draft_model, flags.speculation, device)
+    drafts = "draft_model" in flags and wants_draft(flags.draft_model, flags.speculation, device, flags.precision)
     download(flags.model, flags.precision, companions_named(flags.mmproj, flags.lora, flags.lora_strength))
     if drafts:
         with loading_draft():

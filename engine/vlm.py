@@ -160,7 +160,7 @@ def load(
     """Load a model's folder or file, or a hub id, which is downloaded if it is not on disk."""
     place = resolve_device(device)
     companions = companions_named(mmproj, lora, lora_strength)
-    drafts = draft_choice.wants_draft(draft_model, speculation, place)
+    drafts = draft_choice.wants_draft(draft_model, speculation, place, precision)
     weights = _weights_of(str(model), precision, place, companions)
     with draft_choice.loading_draft():
         draft = _weights_of(str(draft_model), "auto", place, ALONE) if drafts else None

@@ -200,7 +200,8 @@ class FoveaLoadModel(io.ComfyNode):
         name = text_of("hub_id", hub_id).strip() or text_of("model", model)
         choice = name, mmproj, lora, draft_model
         place = default_device() if device == "auto" else resolve_device(device)
-        drafts, live = wants_draft(text_of("draft_model", draft_model), speculation, place), Live(cls.hidden.unique_id)
+        drafts = wants_draft(text_of("draft_model", draft_model), speculation, place, precision)
+        live = Live(cls.hidden.unique_id)
 
         def show_download(name: str, done: int, total: int) -> None:
             if live.due():

@@ -16,7 +16,7 @@ from .precision_names import PRECISIONS
 from .source import Architecture
 from .weights import cache_bytes_per_token
 
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 # One image of a megapixel and a long answer.
 _CACHED_TOKENS = 2048
 _ACTIVATION_BYTES = 640 << 20
@@ -110,7 +110,7 @@ class _Sizes:
     def options(self, precision: str) -> list[Plan]:
         """The plan with every weight on the device, then those that save memory in other ways."""
         architecture = self.architecture
-        dtype = _DTYPES.get(precision) or (torch.float32 if self.device.type == "cpu" else _DTYPES[self.half])
+        dtype = DTYPES.get(precision) or (torch.float32 if self.device.type == "cpu" else DTYPES[self.half])
         stored, bits, kept = architecture.quantisation, bits_by_weight(self.model, precision), frozenset[str]()
         if stored and (not stored.converts or precision == stored.name):
             precision, (bits, kept) = stored.name, self._as_stored()
@@ -156,7 +156,7 @@ class _Sizes:
 
 
 def _refuse_unsafe(precision: str, architecture: Architecture, device: torch.device) -> None:
-    if _DTYPES.get(precision) in architecture.family.unsafe_dtypes:
+    if DTYPES.get(precision) in architecture.family.unsafe_dtypes:
         raise FoveaError(
             f"This model's activations overflow in {precision}, which ruins its answers. Set precision to auto."
         )
@@ -188,7 +188,7 @@ def _notes(chosen: Plan, best: Plan | None, capacity: int) -> tuple[str, ...]:
             "To save some, choose the original model in int8 or int4."
         )
     if chosen.encoder_dtype:
-        safe = next(name for name, dtype in _DTYPES.items() if dtype == chosen.encoder_dtype)
+        safe = next(name for name, dtype in DTYPES.items() if dtype == chosen.encoder_dtype)
         notes.append(f"The vision encoder runs in {safe}, since it overflows in fp16.")
     if chosen.host_tables:
         notes.append("An embedding table stays in host memory, since VRAM is short.")

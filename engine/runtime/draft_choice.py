@@ -9,6 +9,7 @@ import torch
 
 from ...errors import FoveaError
 from ..families.gemma4 import GEMMA4
+from ..loading.precision import DTYPES
 from ..loading.weights import Weights, tokenizer_of
 
 
@@ -22,13 +23,18 @@ def obstacle(device: torch.device, dtype: torch.dtype | None = None) -> str | No
     return None
 
 
-def wants_draft(draft_model: str | Path | None, speculation: str, device: torch.device) -> bool:
+def wants_draft(draft_model: str | Path | None, speculation: str, device: torch.device, precision: str) -> bool:
     """Asked before anything is downloaded."""
     if speculation == "off" or str(draft_model or "").strip() in ("", "none"):
         return False
-    if reason := obstacle(device):
-        raise FoveaError(f"draft_model cannot be used: {reason}. Set draft_model to none, or device to cpu.")
+    _refuse_obstacle(device, DTYPES.get(precision))
     return True
+
+
+def _refuse_obstacle(device: torch.device, dtype: torch.dtype | None) -> None:
+    if reason := obstacle(device, dtype):
+        cure = "precision to fp32" if device.type == "cpu" else "device to cpu"
+        raise FoveaError(f"draft_model cannot be used: {reason}. Set draft_model to none, or {cure}.")
 
 
 @contextmanager
@@ -41,8 +47,7 @@ def loading_draft() -> Iterator[None]:
 
 
 def check_draft(weights: Weights, draft: Weights) -> None:
-    if reason := obstacle(weights.device, weights.dtype):
-        raise FoveaError(f"draft_model cannot be used: {reason}. Set draft_model to none, or precision to fp32.")
+    _refuse_obstacle(weights.device, weights.dtype)  # precision auto may have chosen 16 bits
     if draft.family.is_assistant:
         _check_assistant(weights, draft)
     elif _words(weights.processor) != _words(draft.processor):

@@ -230,11 +230,13 @@ def test_what_cannot_draft_is_refused_with_its_cure():
     with pytest.raises(FoveaError, match=r"another vocabulary.*same family"):
         loaded("qwen3", draft_model=tiny_checkpoint("gemma3"))
     with pytest.raises(FoveaError, match=r"16 bits.*precision to fp32"):
-        loaded("qwen3", precision="bf16", draft_model=tiny_checkpoint("qwen3"))
+        Vlm(loaded("qwen3", precision="bf16").weights, draft=loaded("qwen3").weights)
+    with pytest.raises(FoveaError, match=r"16 bits.*precision to fp32"):  # before either is looked for
+        load("no such model", device="cpu", precision="fp16", draft_model="no such model")
     with pytest.raises(FoveaError, match="auto, off"):
         loaded("qwen3", speculation="on")
     with pytest.raises(FoveaError, match=r"only on the CPU.*draft_model to none"):
-        wants_draft("a/b", "auto", torch.device("cuda"))
+        wants_draft("a/b", "auto", torch.device("cuda"), "bf16")
     assert loaded("qwen3", speculation="off", draft_model="no such model").draft is None
     assert loaded("qwen3", draft_model=None).draft is None
     with pytest.raises(FoveaError, match=r"draft_model cannot be loaded.*no such model"):
