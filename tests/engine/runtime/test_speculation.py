@@ -44,7 +44,7 @@ def plain(vlm, request):
     return tokens
 
 
-@pytest.mark.parametrize("family", DRAFTED)
+@pytest.mark.parametrize("family", SAMPLE)
 def test_right_wrong_and_partly_right_drafts_change_no_token_and_no_logit(family):
     vlm, request = loaded(family), replace(asked(family), seed=0)  # as `logit_errors` sets it
     expected = plain(vlm, request)
@@ -86,7 +86,7 @@ def test_lookup_and_a_draft_model_change_no_token(family):
     assert 0 < report["speculation"]["accepted"] < report["speculation"]["drafted"]
 
 
-@pytest.mark.parametrize("graphs", [False, True])
+@pytest.mark.parametrize("graphs", [pytest.param(False, marks=pytest.mark.full), True])
 @pytest.mark.parametrize("family", ALWAYS)
 def test_a_draft_model_keeps_its_place_through_wrong_drafts_and_pauses(family, graphs, monkeypatch):
     """The model drafts for itself, so each draft is right unless its cache or its penalties have gone astray."""
