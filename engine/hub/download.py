@@ -76,8 +76,10 @@ def ggufs_named(quantisation: str, names: Iterable[str]) -> list[str]:
 class _Repository:
     def __init__(self, hub_id: str, revision: str | None, progress: Progress) -> None:
         self.hub_id, self._progress, self.tick = hub_id, progress, partial(progress, 0, 1)
-        ask = partial(hub.HfApi().model_info, hub_id, revision=revision, files_metadata=True, timeout=_LISTING_SECONDS)
+        ask = partial(hub.HfApi().model_info, hub_id, files_metadata=True, timeout=_LISTING_SECONDS)
         listing = awaited(ask, self.tick)
+        if revision not in (None, listing.sha):  # asked for only then, since some mirrors list no revision but main
+            listing = awaited(partial(ask, revision=revision), self.tick)
         if not listing.sha or not listing.sha.isalnum():
             raise FoveaError(f"The hub named no revision of {hub_id}. Check HF_ENDPOINT.")
         self.revision: str = listing.sha
@@ -166,6 +168,7 @@ def _explained(hub_id: str, folder: Path | None) -> Iterator[None]:
 
 def _explanation(error: BaseException, hub_id: str, folder: Path) -> str:
     log_in = "log in with `hf auth login`, or set HF_TOKEN to a token from https://huggingface.co/settings/tokens"
+    replaced = f"{hub_id} was replaced during its download. Delete {folder} and run again."
     match error:
         case errors.LocalEntryNotFoundError() if error.__cause__:  # hf_hub_download's wrapping of a failed request
             return _explanation(error.__cause__, hub_id, folder)
@@ -176,7 +179,9 @@ def _explanation(error: BaseException, hub_id: str, folder: Path) -> str:
         case errors.RepositoryNotFoundError():
             return f"There is no model {hub_id} on disk or on the hub. Check its spelling. If it is private, {log_in}."
         case errors.RevisionNotFoundError():
-            return f"{hub_id} was replaced during its download. Delete {folder} and run again."
+            return replaced
+        case errors.HfHubHTTPError(response=answer) if answer.status_code == 404 and "/revision/" in answer.url.path:
+            return replaced  # a mirror's way of saying so
         case errors.OfflineModeIsEnabled():
             return (
                 f"{hub_id} is not whole on disk, and HF_HUB_OFFLINE forbids a download. "

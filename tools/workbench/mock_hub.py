@@ -17,6 +17,7 @@ class MockHub(ThreadingHTTPServer):
         self.revisions: dict[str, dict[str, dict[str, bytes]]] = {}  # by hub id, then by commit, the newest last
         self.token: str | None = None  # makes every model gated
         self.lists_sizes = True
+        self.lists_commits = True  # or only the newest, as some mirrors do
         self.honours_ranges = True
         self.hangs_up_at: int | None = None  # this byte of a file is never sent
         self.bytes_per_connection: int | None = None
@@ -66,6 +67,8 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(self.server.status, {})
         elif not revisions:
             self._send(401, {"X-Error-Code": "RepoNotFound"})
+        elif path.startswith("/api/") and rest and not self.server.lists_commits:
+            self._send(404, {})
         elif (commit := rest[1] if rest else list(revisions)[-1]) not in revisions:
             self._send(404, {"X-Error-Code": "RevisionNotFound"})
         elif path.startswith("/api/"):

@@ -126,6 +126,27 @@ def test_a_cancelled_download_resumes_its_own_revision(hub, root, honours_ranges
     assert name == SECOND and (start > MEGABYTE) == honours_ranges
 
 
+def test_a_mirror_that_lists_only_its_newest_revision_resumes_it(hub, root):
+    hub.lists_commits = False
+    with pytest.raises(Cancel):
+        resolve(ID, [root], progress=cancel_halfway)
+    hub.fetched.clear()
+    assert content(resolve(ID, [root])) == FILES
+    assert dict(hub.fetched)[SECOND] > MEGABYTE
+
+
+@pytest.mark.parametrize("lists_commits", [True, False])
+def test_a_revision_that_is_gone_is_not_mixed_with_the_next(hub, root, lists_commits):
+    with pytest.raises(Cancel):
+        resolve(ID, [root], progress=cancel_halfway)
+    (begun,) = hub.revisions[ID]
+    hub.publish(ID, model_files(seed=1))
+    del hub.revisions[ID][begun]
+    hub.lists_commits = lists_commits
+    with pytest.raises(FoveaError, match=r"replaced during its download\. Delete"):
+        resolve(ID, [root])
+
+
 def test_a_download_cut_off_halfway_is_no_model_and_resumes(hub, root):
     hub.hangs_up_at = MEGABYTE
     for _ in range(2):
