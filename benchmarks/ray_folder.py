@@ -33,7 +33,7 @@ from fovea_vlm.engine.tasks.ray_folder import RayCaptioning
 from fovea_vlm.engine.tasks.ray_session import LOCAL, ray_session
 from fovea_vlm.engine.vlm import Vlm, load
 from workbench.checkpoints import tiny_checkpoint
-from workbench.local_ray import as_installed, million_names, peak_gib
+from workbench.local_ray import COMMAND_LINE, as_installed, million_names, peak_gib
 from workbench.parity import noise
 
 QUESTION = Request("Describe it.", max_tokens=16, sampling="greedy")
@@ -96,7 +96,7 @@ def million_files(model: Path) -> dict[str, float]:
     """The whole command, until its first caption is on disk. Linux only."""
     with TemporaryDirectory() as home, as_installed() as environment:
         million_names(folder := Path(home, "million"))
-        launch = [sys.executable, "-c", "from fovea_vlm.cli import main; main()"]
+        launch = [sys.executable, "-c", COMMAND_LINE]
         flags = ["--ray", "--model", str(model), "--max-tokens", "4", "--max-megapixels", "0.005"]
         started = perf_counter()
         with psutil.Popen(

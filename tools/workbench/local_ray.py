@@ -16,6 +16,13 @@ from .environment import with_path
 from .pack import ROOT, copy_pack
 from .parity import noise
 
+# A background job ignores Ctrl+C, and its children would inherit that.
+COMMAND_LINE = """
+import signal
+from fovea_vlm.cli import main
+signal.signal(signal.SIGINT, signal.default_int_handler)
+raise SystemExit(main())
+"""
 _HOLD = """
 import sys
 from fovea_vlm.engine.tasks.ray_session import LOCAL, ray_session

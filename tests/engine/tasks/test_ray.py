@@ -25,7 +25,7 @@ from fovea_vlm.cli import main
 from fovea_vlm.engine.tasks.ray_session import workers_on
 from fovea_vlm.errors import FoveaError
 from workbench.checkpoints import tiny_checkpoint
-from workbench.local_ray import as_installed, local_ray, million_names, peak_gib, survivors
+from workbench.local_ray import COMMAND_LINE, as_installed, local_ray, million_names, peak_gib, survivors
 from workbench.mock_hub import mock_hub
 from workbench.pack import ROOT
 from workbench.parity import noise
@@ -76,7 +76,7 @@ def photos(tmp_path):
 def fovea(environment, folder, *flags):
     """Its output goes to the file `output` beside the folder."""
     script = Path(environment["RAY_TMPDIR"], "site", "fovea")  # as pip's, which has no current folder on its path
-    script.write_text("from fovea_vlm.cli import main; raise SystemExit(main())")
+    script.write_text(COMMAND_LINE)
     with open(folder.parent / "output", "wb") as output:
         command = [sys.executable, script, "caption", folder.name, *FLAGS, "--report", "report.json", *map(str, flags)]
         process = psutil.Popen(command, cwd=folder.parent, env=environment, stdout=output, stderr=output)
