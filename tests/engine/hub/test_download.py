@@ -1,52 +1,22 @@
+"""Downloads from a hub that misbehaves, into folders that hold the user's own files."""
+
 import json
-import os
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import astuple
 from types import SimpleNamespace
 
-import gguf
 import numpy as np
 import pytest
 from huggingface_hub import constants, try_to_load_from_cache
 from safetensors.numpy import save
 
-from fovea_vlm.engine.hub.catalogue import CATALOGUE, DEFAULT_MODEL
+from fovea_vlm.engine.hub.catalogue import DEFAULT_MODEL
 from fovea_vlm.engine.hub.model_files import local_files
 from fovea_vlm.engine.hub.model_folders import flaw
 from fovea_vlm.engine.hub.resolve import resolve
 from fovea_vlm.errors import FoveaError
-from workbench.gguf_files import finished
-from workbench.mock_hub import mock_hub
-from workbench.pack import ROOT
-
-ID = "maker/model"
-FIRST, SECOND = (f"model-0000{number}-of-00002.safetensors" for number in (1, 2))
-MEGABYTE = 2**20
-
-
-def model_files(seed=0):
-    random = np.random.default_rng(seed)
-    return {
-        "config.json": b'{"vision_config": {}}',
-        "tokenizer.json": b"{}",
-        "preprocessor_config.json": b"{}",
-        "chat_template.jinja": b"",
-        "model.safetensors.index.json": json.dumps({"weight_map": {"a": FIRST, "b": SECOND}}).encode(),
-        FIRST: save({"a": random.random(1000)}),
-        SECOND: save({"b": random.random(3 * MEGABYTE // 8)}),
-    }
-
-
-FILES = model_files()
-
-
-def put(folder, files=FILES):
-    folder.mkdir(parents=True)
-    for name, content in files.items():
-        (folder / name).write_bytes(content)
-    return folder
+from workbench.hub_files import FILES, FIRST, ID, MEGABYTE, SECOND, gguf_of, model_files, put
 
 
 def content(folder):
@@ -64,24 +34,6 @@ class Cancel(BaseException):
 def cancel_halfway(done, total):
     if done > total / 2:
         raise Cancel
-
-
-@pytest.fixture
-def root(tmp_path):
-    return tmp_path / "LLM"
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with mock_hub() as server:
-        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setenv("HF_TOKEN", "hf_nobody")
-        server.publish(ID, FILES)
-        yield server
 
 
 @pytest.mark.parametrize("lists_sizes", [True, False])
@@ -284,31 +236,6 @@ def test_a_clone_of_a_catalogue_model_is_not_downloaded_again(hub, root):
     assert (resolve(DEFAULT_MODEL, [root]), hub.requests) == (folder, 0)
 
 
-def test_folders_of_any_name_depth_or_drive_are_listed_and_load_offline(hub, root, tmp_path):
-    drive = tmp_path / "second drive"
-    names = {"my tunes/été 猫 v1.2": drive, "my tunes/été 猫 v1.2/checkpoint-500": drive, "Plain": root}
-    for name, place in names.items():
-        put(place / name)
-    put(root / ".trash" / "old")
-    (root / "linked").symlink_to(put(tmp_path / "elsewhere"))
-    (root / "Plain" / "loop").symlink_to(root)
-    (root / "dangling").symlink_to(tmp_path / "gone")
-    roots = [tmp_path / "absent", root, drive]
-    assert local_files(roots).models == ["linked", *names]
-    for name, place in (names | {"linked": root}).items():
-        assert resolve(name, roots) == resolve(name.replace("/", "\\"), roots) == resolve(place / name) == place / name
-    assert hub.requests == 0
-
-
-@pytest.mark.parametrize("name", ["../outside", "..\\outside", "a/../../outside", "{outside}", "../..", "a/..b"])
-def test_a_name_is_never_a_way_out_of_the_roots(hub, root, tmp_path, name):
-    outside = put(tmp_path / "outside")
-    (root / "a").mkdir(parents=True)
-    with pytest.raises(FoveaError, match="neither a folder under"):
-        resolve(name.format(outside=outside), [root])
-    assert hub.requests == 0
-
-
 def test_a_proxys_page_is_neither_a_listing_nor_part_of_a_file(hub, root):
     with pytest.raises(Cancel):
         resolve(ID, [root], progress=cancel_halfway)
@@ -338,12 +265,6 @@ def test_a_stale_index_is_passed_over_for_the_shards_that_are_there(hub, root):
     files = FILES | {"model.safetensors.index.json": json.dumps(stale).encode()}
     hub.publish(ID, files)
     assert content(resolve(ID, [root])) == files
-
-
-def gguf_of(architecture, tmp_path):
-    writer = gguf.GGUFWriter(tmp_path / "any.gguf", architecture)
-    writer.add_tensor("weight", np.arange(MEGABYTE // 4, dtype=np.float32))
-    return finished(writer, tmp_path / "any.gguf").read_bytes()
 
 
 @pytest.fixture
@@ -390,49 +311,6 @@ def test_a_gguf_that_cannot_be_had_costs_no_download(hub, root, ggufs, ending, m
     with pytest.raises(FoveaError, match=message):
         resolve(ID + ending, [root])
     assert not root.exists()
-
-
-def test_the_listing_tells_files_apart_and_reads_each_header_once(root, tmp_path, monkeypatch):
-    encoder, t5 = (save({key: np.zeros(1)}) for key in ("model.layers.0.self_attn.q_norm.weight", "encoder.block.0"))
-    put(root / "gguf", {"a.GGUF": gguf_of("gemma3", tmp_path), "config.json": b"{}", "broken.gguf": b"<html>"})
-    put(root / "adapter", {"adapter_config.json": b"{}", "adapter_model.safetensors": encoder})
-    put(root / "folder", FILES | {FIRST: encoder})
-    put(tmp_path / "te", {"qwen.safetensors": encoder, "t5.safetensors": t5, "eyes.gguf": gguf_of("clip", tmp_path)})
-    expected = ["folder", "gguf/a.GGUF", "text_encoders/qwen.safetensors"], ["text_encoders/eyes.gguf"], ["adapter"]
-    assert astuple(local_files([root], [tmp_path / "te"])) == expected
-    with monkeypatch.context() as closed:
-        closed.setattr("builtins.open", lambda *_: pytest.fail("a file was read again"))
-        assert astuple(local_files([root], [tmp_path / "te"])) == expected
-    assert resolve(expected[0][2], [root], encoder_roots=[tmp_path / "te"]) == tmp_path / "te" / "qwen.safetensors"
-    for name in ("../te/qwen.safetensors", "text_encoders/../any.gguf", str(tmp_path / "any.gguf")):
-        with pytest.raises(FoveaError, match="There is no model"):
-            resolve(name, [root], encoder_roots=[tmp_path / "te"])
-
-
-def test_only_links_are_followed_up_in_search_of_loops(root, monkeypatch):
-    """Resolving every folder and all its parents made 5,000 folders hold up each queued prompt for seconds."""
-    for number in range(50):
-        (root / "data" / str(number)).mkdir(parents=True)
-    put(root / "model")
-    with monkeypatch.context() as unresolved:
-        unresolved.setattr(os.path, "realpath", lambda *_: pytest.fail("a plain folder was resolved"))
-        assert local_files([root]).models == ["model"]
-
-
-def test_a_large_tree_is_listed_once_for_a_prompt_and_a_small_one_always(root, monkeypatch):
-    now = [0]
-    monkeypatch.setattr("fovea_vlm.engine.hub.model_files.monotonic", lambda: now[0])
-    monkeypatch.setattr("fovea_vlm.engine.hub.model_files._MANY_FOLDERS", 3)
-    for name, seconds, listed in (("a", 0, "a"), ("b", 0, "ab"), ("c", 1, "ab"), ("d", 3, "abcd")):
-        put(root / name)
-        now[0] = seconds
-        assert local_files([root]).models == list(listed)
-
-
-def test_the_manual_lists_every_release_with_its_size():
-    manual = (ROOT / "docs" / "models.md").read_text("utf-8")
-    assert DEFAULT_MODEL in [release.hub_id for release in CATALOGUE]
-    assert not [release for release in CATALOGUE if f"`{release.hub_id}` | {release.gigabytes:g} " not in manual]
 
 
 @pytest.mark.hub
