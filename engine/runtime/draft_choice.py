@@ -13,7 +13,7 @@ from ..loading.precision import DTYPES
 from ..loading.weights import Weights, tokenizer_of
 
 
-def obstacle(device: torch.device, dtype: torch.dtype | None = None) -> str | None:
+def obstacle(device: torch.device, dtype: torch.dtype | None) -> str | None:
     """Why nothing is drafted for such a model."""
     if device.type != "cpu":
         return "speculation has not been tested on a GPU yet, and so runs only on the CPU"
