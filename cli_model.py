@@ -59,15 +59,15 @@ def load_model(flags: argparse.Namespace) -> Vlm:
 
     device, status = resolve_device(flags.device), Status()
 
-    def download(model: str, precision: str, companions: Companions) -> None:
+    def download(model: str, precision: str, companions: Companions, whole: bool = False) -> None:
         def show(done: int, total: int) -> None:
             status.show(f"Downloading {model}: {done / 1e9:.2f} of {total / 1e9:.2f} GB", done == total)
 
-        resolve(model, check=lambda config: plan(config, precision, device, None, companions), progress=show)
+        resolve(model, check=lambda config: plan(config, precision, device, None, companions, whole), progress=show)
 
-    drafts = "draft_model" in flags and wants_draft(flags.draft_model, flags.speculation, device, flags.precision)
+    drafts = "draft_model" in flags and wants_draft(flags.draft_model, flags.speculation)
     download(flags.model, flags.precision, companions_named(flags.mmproj, flags.lora, flags.lora_strength))
     if drafts:
         with loading_draft():
-            download(flags.draft_model, "auto", ALONE)
+            download(flags.draft_model, "auto", ALONE, whole=True)
     return load(flags.model, **{name: getattr(flags, name) for name in _KEYWORDS if name in flags})

@@ -6,11 +6,11 @@ from typing import Any
 
 from drafts import check_over_step, trained, useless_against_plain
 from rival_files import gguf_files
-from subject import CAPTION, build, check
+from speculation_replay import replayed_lookup
+from subject import CAPTION, GPU, build, check
 
 from fovea_vlm import load
 from fovea_vlm.engine.vlm import Vlm
-from workbench.drafting import drafting_anywhere
 
 
 def costs(vlm: Vlm) -> dict[str, Any]:
@@ -20,13 +20,15 @@ def costs(vlm: Vlm) -> dict[str, Any]:
 
 
 def run() -> Iterator[dict[str, Any]]:
-    with drafting_anywhere():
-        raw = {precision: costs(build(precision=precision)) for precision in ("bf16", "int4")}
-        raw["Q4_K_M"] = costs(load(gguf_files("Q4_K_M")[0]))
-        ratios = {
-            "verify4_over_step": max(each["check_over_step"] for each in raw.values()),
-            "useless_draft_vs_plain": raw["bf16"]["useless"]["ratio"],
-        }
-        yield ratios | {"raw": raw}  # the rest needs a download
-        raw["trained"] = trained("cuda", "bf16")
-        yield ratios | {"lookup_vs_plain": raw["trained"]["lookup"]["ratio"], "raw": raw}
+    raw = {precision: costs(build(precision=precision)) for precision in ("bf16", "int4")}
+    raw["replayed"] = replayed_lookup(GPU)
+    ratios = {
+        "useless_draft_vs_plain": raw["bf16"]["useless"]["ratio"],
+        "replayed_lookup_vs_plain": raw["replayed"]["ratio"],
+    }
+    yield ratios | {"raw": raw}
+    raw["Q4_K_M"] = costs(load(gguf_files("Q4_K_M")[0]))
+    ratios["verify4_over_step"] = max(raw[name]["check_over_step"] for name in ("bf16", "int4", "Q4_K_M"))
+    yield ratios | {"raw": raw}  # the rest needs a download
+    raw["trained"] = trained("cuda", "bf16")
+    yield ratios | {"lookup_vs_plain": raw["trained"]["lookup"]["ratio"], "raw": raw}

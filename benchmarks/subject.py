@@ -49,7 +49,7 @@ def check(vlm: Vlm, kernels: str = "triton", rows: int = 1) -> float:
     return error
 
 
-def answer(vlm: Vlm, request: Request = CAPTION, reuse: bool = False) -> dict[str, Any]:
+def answer(vlm: Vlm, request: Request = CAPTION, reuse: bool = False, inspect: Any = None) -> dict[str, Any]:
     """One caption, timed from outside, with its text read ten times a second as the node does."""
     times: list[float] = []
     shown = [0.0, ""]
@@ -62,10 +62,12 @@ def answer(vlm: Vlm, request: Request = CAPTION, reuse: bool = False) -> dict[st
 
     torch.cuda.synchronize()
     started = perf_counter()
-    run = vlm.run([request], watch=watch, reuse_features=reuse)
+    run = vlm.run([request], watch=watch, reuse_features=reuse, inspect=inspect)
     report = run.report(list(run.in_order()))
     if len(times) != request.max_tokens:
         raise SystemExit(f"The answer ended after {len(times)} of {request.max_tokens} tokens")
+    if report["speculation"]["accepted"]:
+        raise SystemExit("Random weights repeated themselves, so drafts made decoding seem faster than it is")
     return {
         "seconds": perf_counter() - started,
         "first_token": times[0] - started,

@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 from operator import length_hint
 from pathlib import Path
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -76,12 +77,13 @@ class Vlm:
                 self._companion = draft
             else:
                 self.draft = Vlm(draft, attention=attention, vision_attention=vision_attention, speculation="off")
-        elif self._speculates and decoder == "auto":
+        elif speculation == "auto" and decoder == "auto":
             self._companion = weights.head
 
     @property
-    def _speculates(self) -> bool:
-        return self.speculation == "auto" and not draft_choice.obstacle(self.weights.device, self.weights.dtype)
+    def drafter(self) -> Weights | None:
+        """The weights that draft for it, which have to be on the device together with its own."""
+        return self.draft.weights if self.draft else self._companion
 
     def generate(self, requests: Request | Iterable[Request]) -> Iterator[Reply]:
         """Replies in the order of the requests, which are read as they are needed and answered in batches."""
@@ -121,18 +123,20 @@ class Vlm:
     def _context(self, watch: Watch | None, inspect: Inspect | None, reuse: bool) -> Context:
         return Context(
             *(self.weights, self.prompter, self._patch, Journal(), watch or (lambda *_: None), inspect, reuse),
-            speculates=self._speculates,
+            speculates=self.speculation == "auto",
             draft=self.draft._context(None, None, reuse) if self.draft else None,
             companion=self._companion,
         )
 
     def working_bytes(self, request: Request, count: int = 1) -> int:
-        """The memory that answering takes beside the weights: KV cache, prefix cache and one step."""
+        """The memory that answering takes beside the weights: KV cache, prefix cache, a step, drafts and experts."""
         tokens, rows = self.prompter.estimate_tokens(request), min(count, _ROWS_WORTH_EVICTING_FOR)
         per_token = self.weights.cache_bytes_per_token
         caches = rows * sizing.capacity_for(tokens + request.max_tokens) * per_token
         prefixes = min(tokens * per_token, CACHE_BYTES)
-        return caches + prefixes + sizing.step_bytes(self.weights, min(tokens * rows, MOST_CHUNK_TOKENS))
+        step = sizing.step_bytes(self.weights, min(tokens * rows, MOST_CHUNK_TOKENS))
+        drafts = 2 * (tokens + request.max_tokens) * self.drafter.cache_bytes_per_token if self.drafter else 0
+        return caches + prefixes + step + drafts + (self.weights.spare_bytes if self.weights.host_weights else 0)
 
     def prompt_logits(self, request: Request) -> Tensor:
         """The first token's scores, for comparing backends."""
@@ -160,10 +164,10 @@ def load(
     """Load a model's folder or file, or a hub id, which is downloaded if it is not on disk."""
     place = resolve_device(device)
     companions = companions_named(mmproj, lora, lora_strength)
-    drafts = draft_choice.wants_draft(draft_model, speculation, place, precision)
+    drafts = draft_choice.wants_draft(draft_model, speculation)
     weights = _weights_of(str(model), precision, place, companions)
     with draft_choice.loading_draft():
-        draft = _weights_of(str(draft_model), "auto", place, ALONE) if drafts else None
+        draft = _weights_of(str(draft_model), "auto", place, ALONE, weights) if drafts else None
     vlm = Vlm(
         weights,
         attention=attention,
@@ -177,6 +181,9 @@ def load(
     return vlm
 
 
-def _weights_of(model: str, precision: str, device: torch.device, companions: Companions) -> Weights:
-    path = resolve(model, check=lambda config: plan(config, precision, device, None, companions))
-    return load_weights(path, name=model, precision=precision, device=device, companions=companions)
+def _weights_of(
+    model: str, precision: str, device: torch.device, companions: Companions, beside: Weights | None = None
+) -> Weights:
+    room: dict[str, Any] = {"capacity": beside.spare_bytes, "whole": True} if beside else {}
+    path = resolve(model, check=lambda config: plan(config, precision, device, companions=companions, **room))
+    return load_weights(path, name=model, precision=precision, device=device, companions=companions, **room)

@@ -66,10 +66,11 @@ class Kernels:
         key = (reference, size, *map(_variant, args))
         chosen = self._chosen.get(key)
         if chosen is None:
-            chosen = self._chosen[key] = self._choose(reference, args)
+            chosen = self._chosen[key] = self.choose(reference, *args)
         chosen(*args)
 
-    def _choose(self, reference: Operation, arguments: tuple[Any, ...]) -> Operation:
+    def choose(self, reference: Operation, *arguments: Any) -> Operation:
+        """What is to run, after a check on these arguments."""
         if self.missing is None:
             problem = mismatch(reference, *_first_rows(arguments))
             if problem is None:

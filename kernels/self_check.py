@@ -38,7 +38,8 @@ def _copy(value: Any) -> Any:
         return value
     # Strides select the compiled variant, so the copy keeps them.
     span = 1 + sum((size - 1) * step for size, step in zip(value.shape, value.stride(), strict=True))
-    return value.as_strided((span,), (1,)).clone().as_strided(value.shape, value.stride())
+    copy = value.as_strided((span,), (1,)).clone()
+    return (copy.pin_memory() if value.is_pinned() else copy).as_strided(value.shape, value.stride())
 
 
 def _error(want: torch.Tensor, got: torch.Tensor) -> float:

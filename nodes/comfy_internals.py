@@ -91,5 +91,5 @@ def make_room(device: torch.device, size: int) -> None:
     model_management.free_memory(size + reserved_bytes(), device)
 
 
-def load_whole(patcher: ModelPatcher, room_beside: int = 0) -> None:
-    model_management.load_models_gpu([patcher], memory_required=room_beside, force_full_load=True)
+def load_whole(patchers: list[Any], room_beside: int = 0) -> None:
+    model_management.load_models_gpu(patchers, memory_required=room_beside, force_full_load=True)

@@ -133,7 +133,7 @@ class FoveaLoadModel(io.ComfyNode):
                     optional=True,
                     advanced=True,
                     tooltip="auto drafts several tokens and checks them in one step, while that saves time. "
-                    "The model still chooses every token. It runs only on the CPU.",
+                    "The model still chooses every token.",
                 ),
                 io.Combo.Input(
                     "draft_model",
@@ -141,7 +141,7 @@ class FoveaLoadModel(io.ComfyNode):
                     optional=True,
                     advanced=True,
                     tooltip="A much smaller model with the same vocabulary, or Gemma 4's assistant, to draft with. "
-                    "It needs device cpu, and is not loaded while speculation is off.",
+                    "It must fit beside the model, and is not loaded while speculation is off.",
                 ),
             ],
             outputs=[VlmWire.Output("vlm", tooltip="The model, for the other Fovea nodes.")],
@@ -200,7 +200,7 @@ class FoveaLoadModel(io.ComfyNode):
         name = text_of("hub_id", hub_id).strip() or text_of("model", model)
         choice = name, mmproj, lora, draft_model
         place = default_device() if device == "auto" else resolve_device(device)
-        drafts = wants_draft(text_of("draft_model", draft_model), speculation, place, precision)
+        drafts = wants_draft(text_of("draft_model", draft_model), speculation)
         live = Live(cls.hidden.unique_id)
 
         def show_download(name: str, done: int, total: int) -> None:
@@ -214,13 +214,13 @@ class FoveaLoadModel(io.ComfyNode):
             check = partial(plan, device=place, capacity=room, **settings)
             return hub.resolve(name, roots, encoder_roots=encoders, check=check, progress=partial(show_download, name))
 
-        def read(path: Path, name: str, **settings: Any) -> Any:
+        def read(path: Path, name: str, room: int | None, **settings: Any) -> Any:
             live.show(f"Loading {name}", 0, 1)
             host: dict[str, Any] = {"capacity": room, "make_room": partial(make_room, place), "watch": watch_for_cancel}
             return load_weights(path, name=name, device=place, **host, **settings)
 
         own = {"precision": precision, "companions": companions}
-        drafts_own = {"precision": "auto", "companions": replace(ALONE, comfyui=comfyui_folder())}
+        drafts_own = {"precision": "auto", "companions": replace(ALONE, comfyui=comfyui_folder()), "whole": True}
         if clip is None:
             path = find(name, **own)
         else:
@@ -229,9 +229,9 @@ class FoveaLoadModel(io.ComfyNode):
         with loading_draft():
             draft_path = find(draft_model, **drafts_own) if drafts else None
         remember(choice, [path, *filter(None, (companions.mmproj, companions.lora, draft_path))])
-        weights = read(path, name, **own)
+        weights = read(path, name, room, **own)
         with loading_draft():
-            draft = read(draft_path, draft_model, **drafts_own) if draft_path else None
+            draft = read(draft_path, draft_model, weights.spare_bytes, **drafts_own) if draft_path else None
         vlm = Vlm(
             weights,
             attention=attention,
@@ -242,7 +242,8 @@ class FoveaLoadModel(io.ComfyNode):
             draft=draft,
         )
         manage(vlm, place)
-        summary = f"{weights.precision} · {weights.nbytes / 2**30:.1f} GiB · {place}"
+        host = f" and {weights.host_bytes / 2**30:.1f} GiB in RAM" if weights.host_weights else ""
+        summary = f"{weights.precision} · {weights.nbytes / 2**30:.1f} GiB{host} · {place}"
         notes = [*weights.notes, *([_PATCHED] if clip is not None and is_patched(clip) else [])]
         return io.NodeOutput(vlm, ui=panel([], summary, notes))
 

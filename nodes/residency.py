@@ -51,7 +51,12 @@ def manage(vlm: Vlm, device: torch.device) -> None:
 
     `device` is in ComfyUI's spelling: to it, "mps" and "mps:0" are two devices.
     """
-    weights = vlm.weights
+    patchers = [_patcher_of(weights, device) for weights in (vlm.weights, vlm.drafter) if weights]
+    # ComfyUI holds patchers weakly, and its cache looks for the first attribute.
+    vars(vlm).update(patcher=patchers[0], patchers=patchers)
+
+
+def _patcher_of(weights: Weights, device: torch.device) -> WholeModelPatcher:
     weights.reserved_bytes, weights.allows_graphs = reserved_bytes(), allows_graphs()
     patcher = _patchers.get(id(weights))
     if patcher is None:
@@ -59,11 +64,10 @@ def manage(vlm: Vlm, device: torch.device) -> None:
         _patchers[id(weights)] = patcher
         if weights.on_device:
             patcher.partially_load()  # moves nothing, and spares others an eviction
-        load_whole(patcher)
-    # ComfyUI holds patchers weakly, and its cache looks for this attribute.
-    vars(vlm)["patcher"] = patcher
+        load_whole([patcher])
+    return patcher
 
 
 def claim_gpu(vlm: Vlm, request: Request, count: int = 1) -> None:
     """Bring the weights back if they were offloaded, with room beside them for `count` such requests."""
-    load_whole(_patchers[id(vlm.weights)], vlm.working_bytes(request, count))
+    load_whole([_patchers[id(each)] for each in (vlm.weights, vlm.drafter) if each], vlm.working_bytes(request, count))

@@ -45,7 +45,10 @@ class Experts:
             "experts", lambda: scratch_for(step.buffers.tokens, self.top_k, self.gate_up, x.dtype, x.device)
         )
         out = step.buffer("from experts", x.shape[1])
-        step.run(experts, x, self.gate_up, self.down, chosen, weights, self.activation, scratch, out)
+        gate_up, down = self.gate_up, self.down
+        if gate_up.on_host:
+            gate_up, down = step.expert_cache.fetch(gate_up, chosen)
+        step.run(experts, x, gate_up, down, chosen, weights, self.activation, scratch, out)
         return out
 
 

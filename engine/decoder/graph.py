@@ -11,6 +11,18 @@ from ...garbage import collector_paused
 Replay = Callable[[], None]
 Work = Callable[[Callable[[], None]], None]  # it is given what splits its graph
 
+_GRAPHS_BETWEEN_SWEEPS = 256
+_unswept = 0
+
+
+def _sweep(made: int) -> None:
+    """torch keeps 47 KiB of host memory for each graph that is gone, until its store of pinned memory is emptied."""
+    global _unswept
+    _unswept += made
+    if _unswept >= _GRAPHS_BETWEEN_SWEEPS:
+        _unswept = 0
+        torch._C._host_emptyCache()
+
 
 @cache
 def _side_stream(device: int) -> torch.cuda.Stream:
@@ -52,6 +64,7 @@ def captured_pieces(work: Work, rehearsal: Callable[[], None]) -> list[Replay]:
             work(split)
         finally:
             graphs[-1].capture_end()
+    _sweep(len(graphs))
     return [graph.replay for graph in graphs]
 
 

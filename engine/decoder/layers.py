@@ -14,6 +14,8 @@ from ...kernels.reference.linear import linear
 from ...kernels.reference.norm import Norm
 from .attention import Attention
 from .delta_rule import DeltaRule
+from .expert_cache import Stacks
+from .feed_forward import Experts
 from .step import RopeTable, Step
 
 
@@ -69,6 +71,11 @@ class Decoder:
     @cached_property
     def attentions(self) -> list[Attention]:
         return [layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention)]
+
+    @cached_property
+    def host_experts(self) -> list[Stacks]:
+        routed = (getattr(layer.feed_forward, "routed", layer.feed_forward) for layer in self.layers)
+        return [(each.gate_up, each.down) for each in routed if isinstance(each, Experts) and each.gate_up.on_host]
 
     @cached_property
     def norms(self) -> list[Norm]:

@@ -13,12 +13,11 @@ import torch
 from torch import Tensor
 
 from ...kernels.reference.lookahead_attention import SPARE_SLOTS
-from ...kernels.transfer import upload
 from .delta_rule import DeltaRule
 from .graph import Replay
 from .kv_cache import KvCache
 from .state import DecodeState
-from .step import Pending, Step
+from .step import Step
 from .token_list import Chunk
 
 MOST_TOKENS = SPARE_SLOTS
@@ -30,13 +29,11 @@ class Lookahead:
         self._recurrent = [layer.mixer for layer in decoder.layers if isinstance(layer.mixer, DeltaRule)]
         self._copy = KvCache(decoder, 1, 0, device)
         self._caches = state.cache.layers | {each.cache: self._copy.layers[each.cache] for each in self._recurrent}
-        self._windows = list(dict.fromkeys(each.window for each in decoder.attentions))
-        # Its lines: the cached tokens, each token's place past them, and its slot for each window.
-        self._table = torch.zeros(2 + len(self._windows), MOST_TOKENS, dtype=torch.int64, device=device)
         self._live = torch.ones(1, dtype=torch.int64, device=device)
         self._logits = state.logits.new_zeros(MOST_TOKENS, decoder.head.rows)
         self._pending = 0  # with any padding
         self.graphs: dict[int, Replay] = {}  # by tokens
+        self._seen: set[int] = set()  # a size is captured when it comes again. Its first run has made the buffers
 
     def run(self, cached: int, position: int, ids: Sequence[int]) -> Tensor:
         """The logits after each of `ids`. The row holds `cached` tokens, and the next would be at `position`.
@@ -49,16 +46,13 @@ class Lookahead:
         if not first:
             for copy, own in zip(self._copy.states, state.cache.states, strict=True):
                 copy[0] = own[0]
-        places = first + np.arange(size)
-        slots = (state.cache.held(window) + places for window in self._windows)
-        table = np.stack([np.full(size, cached), places, *slots])
-        self._table[:, :size] = upload(torch.from_numpy(table), self._table.device)
         padded = np.arange(size).clip(max=len(ids) - 1)  # no position may pass the end of the RoPE table
-        chunk = Chunk(0, 0, np.array(ids)[padded], np.tile(position + first + padded, (3, 1)))
-        if state.captures and size not in self.graphs:
+        chunk = Chunk(0, cached, np.array(ids)[padded], (position + first + padded)[None], behind=first)
+        if state.captures and size in self._seen and size not in self.graphs:
             self._capture(chunk)
         state.fill(None, size, 0, (), [chunk])
         self.graphs.get(size, partial(self._forward, size))()
+        self._seen.add(size)
         self._pending += size
         return self._logits[: len(ids)]
 
@@ -76,13 +70,8 @@ class Lookahead:
         self._pending = 0
 
     def _step(self, tokens: int) -> Step:
-        cached, places, *slots = self._table[:, :tokens]
         return replace(
-            self._state.step(tokens, 0),
-            caches=self._caches,
-            slots=dict(zip(self._windows, slots, strict=True)),
-            live=self._live,
-            pending=Pending(cached[:1], places),
+            self._state.step(tokens, 0), caches=self._caches, live=self._live, pending=self._state.pending(tokens)
         )
 
     def _forward(self, tokens: int) -> None:
@@ -98,8 +87,6 @@ class Lookahead:
             for copy, saved in zip(self._copy.states, before, strict=True):
                 copy.copy_(saved)
 
-        reset()
-        self._forward(tokens)  # buffers must be made on the stream that will free them
         if pieces := self._state.capture(lambda _: self._forward(tokens), reset, self._logits[:tokens]):
             self.graphs[tokens] = pieces[0]
         reset()

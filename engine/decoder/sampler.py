@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from hashlib import blake2b
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from ...kernels.dispatch import Kernels
 from ...kernels.reference import sample as reference
+from ...kernels.reference.lookahead_attention import SPARE_SLOTS
 from ...kernels.transfer import upload
 
 
@@ -24,6 +26,10 @@ class Sampling:
     repetition_penalty: float = 1.0
     seed: int = 0
     presence_penalty: float = 0.0  # taken off the logit of each token that the answer already has
+
+    @property
+    def has_penalty(self) -> bool:
+        return self.repetition_penalty != 1 or bool(self.presence_penalty)
 
     def uniform(self, position: int) -> float:
         """A number in [0, 1) that depends on nothing but the seed and the token's place in its answer."""
@@ -55,7 +61,7 @@ class Sampler:
         top_k = min(sampling.top_k or self._vocabulary, self._vocabulary)
         values = sampling.temperature, top_k, sampling.top_p, sampling.min_p, sampling.repetition_penalty
         self._host_settings.numpy()[row] = *values, 0, 0, sampling.presence_penalty
-        if sampling.repetition_penalty != 1 or sampling.presence_penalty:
+        if sampling.has_penalty:
             self._seen[row].zero_()
         if prompt is not None and sampling.repetition_penalty != 1:
             tokens = upload(prompt[prompt < self._vocabulary], self._seen.device)
@@ -95,6 +101,32 @@ class Sampler:
         if self._arrived:
             self._arrived.record()
         return self._picked[:count, 0]
+
+    @cached_property
+    def _ahead(self) -> "Sampler":
+        return Sampler(self._kernels, SPARE_SLOTS, self._vocabulary)
+
+    def draw_ahead(self, logits: Tensor, position: int, allowed: np.ndarray | None, draft: Sequence[int]) -> bool:
+        """Draw row 0's next tokens at once, as if the draft were right and the mask stayed. False on a NaN."""
+        ahead, sampling = self._ahead, self._samplings[0]
+        ahead._samplings, self._assumed = [sampling] * SPARE_SLOTS, (logits, position, allowed)
+        ahead._host_settings.numpy()[:] = self._host_settings.numpy()[0]
+        if sampling.has_penalty:
+            ahead._seen[:] = self._seen[0]
+            for place, token in enumerate(draft, 1):
+                ahead._seen[place:, token].fill_(reference.IN_ANSWER)
+        ahead.draw(logits, {place: (position + place, allowed) for place in range(len(logits))})
+        return None not in ahead.fetch()[: len(logits)]
+
+    def draw_at(self, place: int, allowed: np.ndarray | None) -> Tensor:
+        """As `draw`, once the draft has been right up to that place. Only under another mask is it drawn anew."""
+        ahead, (logits, position, assumed) = self._ahead, self._assumed
+        if not (allowed is assumed or (allowed is not None and assumed is not None and (allowed == assumed).all())):
+            return self.draw(logits[place : place + 1], {0: (position + place, allowed)})
+        self._host_picked.numpy()[0] = ahead._host_picked.numpy()[place]
+        if self._samplings[0].has_penalty:
+            self._seen[0] = ahead._seen[place]
+        return ahead._picked[place : place + 1, 0]
 
     def fetch(self) -> list[int | None]:
         """Wait for the last draw alone, not for work queued after it. None marks logits that were not finite."""

@@ -13,10 +13,11 @@ from ...kernels.dispatch import Kernels, Operation
 from ...kernels.profiles.gpu import is_out_of_memory
 from ...kernels.transfer import upload
 from . import graph
+from .expert_cache import ExpertCache
 from .kv_cache import KvCache
 from .layers import Decoder
-from .step import AttendPrompt, Buffers, HeadShape, Segment, Step
-from .token_list import IDS, LAST, LIVE, POSITIONS, ROWS, WINDOWS, AnswerToken, Chunk, lay_out
+from .step import AttendPrompt, Buffers, HeadShape, Pending, Segment, Step
+from .token_list import CACHED, IDS, LAST, LIVE, PLACES, POSITIONS, ROWS, WINDOWS, AnswerToken, Chunk, lay_out
 
 _TOKEN_BLOCK = 64
 _OUTRUNS_THE_HOST = 12e9  # tokens times width squared: such a layer takes an H100 twice as long as its launches
@@ -38,11 +39,13 @@ class DecodeState:
         capacity: int,
         tokens: int,
         reach: int = 0,
+        expert_cache: ExpertCache | None = None,
     ) -> None:
         """Each of `rows` sequences may have `capacity` tokens, at positions up to `reach`. A step may have `tokens`."""
         self.decoder, self.kernels, self.attend, self.rows, self.capacity = decoder, kernels, attend, rows, capacity
         self.tokens, device, width = token_bucket(tokens), kernels.device, decoder.head.columns
         self.cache = KvCache(decoder, rows, capacity, device)
+        self.expert_cache = expert_cache or ExpertCache(decoder.host_experts, kernels)
         self.buffers = Buffers(self.tokens, rows, decoder.dtype, device)
         self.logits = torch.zeros(rows, decoder.head.rows, dtype=decoder.dtype, device=device)
         self._inputs = self.logits.new_zeros(1 + decoder.deepstack_levels, self.tokens, width)
@@ -132,7 +135,7 @@ class DecodeState:
         if drawn is not None and rows:
             ids[: min(rows, len(drawn))] = drawn[:rows]
         inputs[0] = self.decoder.embed(ids)
-        if chunks and len(inputs) > 1:
+        if chunks and len(inputs) > 1 and chunks[0].behind is None:
             inputs[1:].zero_()
         for chunk, segment in zip(chunks, segments, strict=True):
             for start, features in chunk.features:
@@ -151,6 +154,7 @@ class DecodeState:
             run=self.kernels,
             attend=self.attend,
             buffers=self.buffers,
+            expert_cache=self.expert_cache,
             tables=self._tables,
             caches=self.cache.layers,
             hidden=self._inputs[0, :tokens],
@@ -162,6 +166,9 @@ class DecodeState:
             live=table[LIVE, :rows],
             per_layer_inputs=None if self._per_layer_inputs is None else self._per_layer_inputs[:tokens],
         )
+
+    def pending(self, tokens: int) -> Pending:
+        return Pending(self._table[CACHED, :1], self._table[PLACES, :tokens])
 
     def _answer(self, rows: int) -> None:
         step = self.step(rows, rows)

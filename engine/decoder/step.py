@@ -12,6 +12,7 @@ from ...kernels.formats.matrix import Matrix
 from ...kernels.reference.linear import linear
 from ...kernels.reference.norm import Norm, add_norm, rms_norm
 from ...patches.attention.masks import Sight
+from .expert_cache import ExpertCache
 
 HeadShape = tuple[int, int, int]  # query heads, KV heads, head dim
 Window = int | None
@@ -74,6 +75,7 @@ class Step:
     run: Kernels
     attend: Mapping[HeadShape, Operation]  # for the answers' tokens
     buffers: Buffers
+    expert_cache: ExpertCache
     tables: Mapping[str, RopeTable]
     caches: Mapping[int, Sequence[Tensor] | Tensor]  # keys and values, or recent inputs and a recurrent state
     hidden: Tensor  # the residual stream

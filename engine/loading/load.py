@@ -13,7 +13,7 @@ from ...garbage import collector_paused
 from ...kernels.profiles.gpu import describe, is_out_of_memory
 from .formats import ALONE, Companions, open_source
 from .multi_token_head import HeadSource
-from .precision import Plan, plan_for
+from .precision import ACTIVATION_BYTES, Plan, plan_for
 from .precision_names import PRECISIONS
 from .source import ModelSource
 from .streaming import stream_model
@@ -33,6 +33,7 @@ def load_weights(
     capacity: int | None = None,
     make_room: Callable[[int], None] | None = None,
     watch: Callable[[], None] | None = None,
+    whole: bool = False,
 ) -> Weights:
     """Load onto the device, or return the weights that are already loaded, wherever they are now.
 
@@ -42,7 +43,7 @@ def load_weights(
     identity = (path.resolve(), source.stamp(), device)
     if weights := _loaded.get((*identity, precision)):
         return weights
-    chosen = plan_for(source.architecture, precision, device, capacity)
+    chosen = plan_for(source.architecture, precision, device, capacity, whole)
     resolved = (*identity, chosen.precision, chosen.dtype)
     weights = _loaded.get(resolved)
     if weights is None:
@@ -52,10 +53,12 @@ def load_weights(
             make_room(chosen.needs)
         model, notes = _load_model(source, chosen, device, watch or (lambda: None))
         weights = Weights(model, processor, name=name, precision=chosen.precision, device=device, notes=notes)
+        weights.spare_bytes = chosen.spare_bytes
         if companions.lora and companions.lora_strength:
             weights.lora = f" + {companions.lora} x {companions.lora_strength:g}"
         if weights.family.has_head and _holds_head(source):
-            weights.load_head = partial(_load_head, path, companions, chosen.precision, device)
+            room = chosen.spare_bytes + ACTIVATION_BYTES  # it never runs at the same time as the model
+            weights.load_head = partial(_load_head, path, companions, chosen.precision, device, room, make_room)
         weights.to_device()
     _loaded[resolved] = _loaded[(*identity, precision)] = weights
     return weights
@@ -66,9 +69,18 @@ def _holds_head(source: ModelSource) -> bool:
         return bool(tensors)
 
 
-def _load_head(path: Path, companions: Companions, precision: str, device: torch.device) -> Weights:
+def _load_head(
+    path: Path,
+    companions: Companions,
+    precision: str,
+    device: torch.device,
+    capacity: int,
+    make_room: Callable[[int], None] | None,
+) -> Weights:
     source = HeadSource(open_source(path, companions))
-    chosen = plan_for(source.architecture, precision if precision in PRECISIONS else "int8", device)
+    chosen = plan_for(source.architecture, precision if precision in PRECISIONS else "int8", device, capacity, True)
+    if make_room and device.type != "cpu":
+        make_room(chosen.needs)
     model, _ = _load_model(source, chosen, device, lambda: None)
     source.add_entrance(model)
     return Weights(model, None, name="The multi-token head", precision=chosen.precision, device=device)

@@ -12,6 +12,8 @@ from ...kernels.profiles.gpu import describe
 from ...patches.quantised.quantise import BITS, PER_LAYER_TABLE, bits_by_weight
 from .devices import capacity_of
 from .formats import ALONE, Companions, open_source
+from .offload import Offload, offload_for
+from .pinned import pinnable_bytes
 from .precision_names import PRECISIONS
 from .source import Architecture
 from .weights import cache_bytes_per_token
@@ -19,9 +21,11 @@ from .weights import cache_bytes_per_token
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 # One image of a megapixel and a long answer.
 _CACHED_TOKENS = 2048
-_ACTIVATION_BYTES = 640 << 20
+ACTIVATION_BYTES = 640 << 20
+_READS_HOST_MEMORY = ("cuda",)
 # What a refusal suggests, with the GiB that each needs in int4.
 SMALLER_MODELS = {"Qwen3-VL-8B": 6.35, "Qwen3-VL-4B": 4.25}
+_TINY_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 @dataclass(frozen=True)
@@ -36,21 +40,38 @@ class Plan:
     bits: Mapping[str, Bits] = field(default_factory=dict)  # the weights that are quantised as they load
     kept: frozenset[str] = frozenset()  # the weights that stay as their maker quantised them
     encoder_dtype: torch.dtype | None = None  # of a vision encoder that would overflow in `dtype`
-    has_coarse_head: bool = False  # in four bits: the last resort
+    has_coarse_head: bool = False  # in four bits: the last way to fit whole
+    offload: Offload = field(default_factory=Offload)
+    spare_bytes: int = 0  # of the device, beyond what it needs
+    sizes: Mapping[str, int] = field(default_factory=dict)  # of each weight
 
     @property
     def needs(self) -> int:
         return self.nbytes + self.working_bytes
 
+    @property
+    def host_bytes(self) -> int:
+        return self.offload.nbytes + sum(self.sizes[name] for name in self.host_tables)
+
 
 def plan(
-    path: Path, precision: str, device: torch.device, capacity: int | None = None, companions: Companions = ALONE
+    path: Path,
+    precision: str,
+    device: torch.device,
+    capacity: int | None = None,
+    companions: Companions = ALONE,
+    whole: bool = False,
 ) -> Plan:
-    """`capacity` is the bytes that the model may have on the device, where the caller knows better than torch."""
-    return plan_for(open_source(path, companions).architecture, precision, device, capacity)
+    """`capacity` is the bytes that the model may have on the device, where the caller knows better than torch.
+
+    With `whole`, a larger model is refused, and not kept partly in host memory.
+    """
+    return plan_for(open_source(path, companions).architecture, precision, device, capacity, whole)
 
 
-def plan_for(architecture: Architecture, precision: str, device: torch.device, capacity: int | None = None) -> Plan:
+def plan_for(
+    architecture: Architecture, precision: str, device: torch.device, capacity: int | None = None, whole: bool = False
+) -> Plan:
     if precision not in PRECISIONS:
         raise FoveaError(f"There is no precision {precision!r}. Choose one of: {', '.join(PRECISIONS)}.")
     capacity = capacity_of(device) if capacity is None else capacity
@@ -70,16 +91,28 @@ def plan_for(architecture: Architecture, precision: str, device: torch.device, c
     if precision != "auto":
         _refuse_unsafe(precision, architecture, device)
     wanted = [option for name in (ladder if precision == "auto" else [precision]) for option in sizes.options(name)]
+    every = [option for name in ladder for option in sizes.options(name)]
+    fitting, cure = [option for option in every if option.needs <= capacity], _smaller(capacity)
+    if not (fitting or whole) and (split := _offloaded(wanted, every, device, capacity)):
+        host, room = split.host_bytes, pinnable_bytes()
+        if host > room:
+            cure = (
+                f"The rest would take {_gib(host)} of pinned host memory, and {_gib(room)} can be had (the free RAM "
+                f"less 2 GiB; on Windows at most 40% of all RAM). {cure.removesuffix('.')}. Or free some RAM."
+            )
+        elif split.precision == wanted[-1].precision:
+            wanted.append(split)
+        else:
+            cure = f"Set precision to auto, which keeps part of it in host memory. Or c{cure[1:]}"
     for option in wanted:
         if option.needs <= capacity:
-            return replace(option, notes=_notes(option, wanted[0] if precision == "auto" else None, capacity))
-    fitting = [option for name in ladder for option in sizes.options(name) if option.needs <= capacity]
-    cure = (
-        f"Set precision to {'auto' if fixed else fitting[0].precision} ({_gib(fitting[0].needs)})." if fitting else ""
-    )
+            notes = _notes(option, wanted[0] if precision == "auto" else None, capacity)
+            return replace(option, notes=notes, spare_bytes=capacity - option.needs)
+    if fitting:
+        cure = f"Set precision to {'auto' if fixed else fitting[0].precision} ({_gib(fitting[0].needs)})."
     raise FoveaError(
         f"This model needs {_gib(wanted[-1].needs)} in {wanted[-1].precision}, with its cache and activations, and "
-        f"{describe(device).name} has room for {_gib(capacity)}. " + (cure or _smaller(capacity))
+        f"{describe(device).name} has room for {_gib(capacity)}. {cure}"
     )
 
 
@@ -119,10 +152,10 @@ class _Sizes:
         if dtype == torch.float16 and (encoder := architecture.family.overflows_in_fp16):
             encoder_dtype = torch.bfloat16 if describe(self.device).bf16 else torch.float32
             sizes |= {name: sizes[name] // 2 * encoder_dtype.itemsize for name in sizes if name.startswith(encoder)}
-        working = _ACTIVATION_BYTES + _CACHED_TOKENS * cache_bytes_per_token(self.model, dtype)
+        working = ACTIVATION_BYTES + _CACHED_TOKENS * cache_bytes_per_token(self.model, dtype)
         precision = architecture.library_format or precision
         whole = Plan(architecture, precision, dtype, sum(sizes.values()), working, bits=bits, kept=kept)
-        whole = replace(whole, encoder_dtype=encoder_dtype)
+        whole = replace(whole, encoder_dtype=encoder_dtype, sizes=sizes)
         tables = {name for name in sizes if name.endswith(PER_LAYER_TABLE)}
         head = self.model.get_output_embeddings()
         smallest = precision == "int4" or (stored is not None and not stored.converts)
@@ -155,6 +188,23 @@ class _Sizes:
         return sizes | {name: packed_bytes(weights[name].shape, bits[name]) for name in bits.keys() & weights}
 
 
+def _offloaded(wanted: list[Plan], ladder: list[Plan], device: torch.device, capacity: int) -> Plan | None:
+    """The smallest precision, with what does not fit in host memory. The head keeps its quality."""
+    options = wanted if wanted[-1].precision == ladder[-1].precision else ladder
+    base = [option for option in options if not option.has_coarse_head][-1]
+    if device.type not in _READS_HOST_MEMORY or base.architecture.library_format:
+        return None
+    sizes = {name: size for name, size in base.sizes.items() if name in base.bits or name in base.kept}
+    if not (offload := offload_for(sizes, base.needs - capacity, pinnable_bytes() - base.host_bytes)):
+        return None
+    return with_offload(base, offload)
+
+
+def with_offload(base: Plan, offload: Offload) -> Plan:
+    working = base.working_bytes + offload.cache_bytes + offload.staging_bytes
+    return replace(base, nbytes=base.nbytes - offload.nbytes, working_bytes=working, offload=offload)
+
+
 def _refuse_unsafe(precision: str, architecture: Architecture, device: torch.device) -> None:
     if DTYPES.get(precision) in architecture.family.unsafe_dtypes:
         raise FoveaError(
@@ -168,8 +218,9 @@ def _notes(chosen: Plan, best: Plan | None, capacity: int) -> tuple[str, ...]:
     """Where the plan departs from the checkpoint as it is stored. `best` is what `auto` would have liked."""
     notes, stored = list(chosen.architecture.notes), chosen.architecture.quantisation
     if best is not None and best.precision != chosen.precision:
+        needs = chosen.needs + chosen.offload.saved_bytes
         notes.append(
-            f"Precision auto chose {chosen.precision} ({_gib(chosen.needs)} with cache and activations): "
+            f"Precision auto chose {chosen.precision} ({_gib(needs)} with cache and activations): "
             f"{best.precision} needs {_gib(best.needs)}, and there is room for {_gib(capacity)}."
         )
     if stored and stored.name != chosen.precision:
@@ -190,18 +241,36 @@ def _notes(chosen: Plan, best: Plan | None, capacity: int) -> tuple[str, ...]:
     if chosen.encoder_dtype:
         safe = next(name for name, dtype in DTYPES.items() if dtype == chosen.encoder_dtype)
         notes.append(f"The vision encoder runs in {safe}, since it overflows in fp16.")
-    if chosen.host_tables:
+    if chosen.offload.weights:
+        notes.append(_offload_note(chosen, capacity))
+    elif chosen.host_tables:
         notes.append("An embedding table stays in host memory, since VRAM is short.")
     if chosen.has_coarse_head:
         notes.append("The output head has 4 bits and not 8, since VRAM is short. That costs some quality.")
     return tuple(notes)
 
 
+def _offload_note(chosen: Plan, capacity: int) -> str:
+    layers, smaller = chosen.offload.layer_bytes, _smaller_model(capacity)
+    cost = (
+        f"Every token reads {_gib(layers)} of them"
+        if layers
+        else "The GPU keeps the most used experts and reads the others"
+    )
+    return (
+        f"The model is larger than VRAM, so {_gib(chosen.host_bytes)} of its weights stay in host memory. {cost} over "
+        f"the bus, which is slower. {f'{smaller} would fit whole, in int4' if smaller else f'{_TINY_MODEL} is small'}."
+    )
+
+
+def _smaller_model(capacity: int) -> str | None:
+    return next((f"Qwen/{name}-Instruct" for name, gib in SMALLER_MODELS.items() if int(gib * 2**30) <= capacity), None)
+
+
 def _smaller(capacity: int) -> str:
-    for name, gib in SMALLER_MODELS.items():
-        if int(gib * 2**30) <= capacity:
-            return f"Choose a smaller model: Qwen/{name}-Instruct fits."
-    return "Choose a smaller model, such as HuggingFaceTB/SmolVLM-256M-Instruct, or another device."
+    if name := _smaller_model(capacity):
+        return f"Choose a smaller model: {name} fits."
+    return f"Choose a smaller model, such as {_TINY_MODEL}, or another device."
 
 
 def _gib(nbytes: int) -> str:

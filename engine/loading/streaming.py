@@ -13,11 +13,13 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ...errors import FoveaError
 from ...kernels.dispatch import Kernels
+from ...kernels.formats.packing import pack
 from ...kernels.transfer import upload
 from ...patches.quantised.matrices import join_weights
 from ...patches.quantised.quantise import install, quantise
-from ...patches.quantised.weights import HostTable, QuantisedWeight
+from ...patches.quantised.weights import HostTable, HostWeight, QuantisedWeight
 from ...patches.transformers_internals import ConversionOps
+from .pinned import move_to_pinned
 from .precision import Plan
 from .source import Quantised, Stored, Tensors
 
@@ -42,6 +44,8 @@ class _Placer(ConversionOps):
     def __init__(self, plan: Plan, tensors: Tensors, device: torch.device, watch: Callable[[], None]) -> None:
         self.plan, self.tensors, self.device, self.watch = plan, tensors, device, watch
         self.kernels = Kernels(device) if plan.bits or plan.kept else None
+        if self.kernels:
+            self.kernels.workspace.staging = plan.offload.staging_bytes
         self.shapes: dict[str, torch.Size] = {}
         self.large: set[str] = set()
         self._groups: dict[str, list[str]] = {}  # for each of the _JOINED weights, the names of all in its matrix
@@ -88,25 +92,39 @@ class _Placer(ConversionOps):
     def _join(self, name: str, tensor: Tensor) -> Tensor:
         """Now, the next layer fills the holes that this leaves. Later, ComfyUI's allocator would lose a GiB to them."""
         if name not in self._groups:
+            self._send_to_host([getattr(tensor, "stands_for", tensor)])
             return tensor
         parameter = tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, requires_grad=False)
         self._unjoined[name] = getattr(parameter, "stands_for", parameter)
         if all(member in self._unjoined for member in self._groups[name]):
-            join_weights([self._unjoined.pop(member) for member in self._groups[name]])
+            join_weights(weights := [self._unjoined.pop(member) for member in self._groups[name]])
+            self._send_to_host(weights)
         return parameter
+
+    def _send_to_host(self, weights: list[Any]) -> None:
+        own = (weight for weight in weights if isinstance(weight, HostWeight))
+        if not move_to_pinned(part for weight in own for part in (weight.values, weight.scales)):
+            raise FoveaError(
+                "This model is larger than VRAM, and the system would not pin the "
+                f"{self.plan.offload.nbytes / 2**30:.1f} GiB of host memory that the rest needs. Unload other models "
+                "(ComfyUI pins memory for its own), close other programs, or choose a smaller model."
+            )
 
     def _place(self, name: str, tensor: Tensor) -> Tensor:
         self.check_shape(name, tensor.shape)
         on_host, stored = name in self.plan.host_tables, self.tensors.get(name)
         tensor = self.adapted(name, tensor)
+        kind = HostWeight if name in self.plan.offload.weights else QuantisedWeight
         weight: QuantisedWeight | HostTable
         if self.kernels is not None and name in self.plan.kept and isinstance(stored, Quantised):
             matrix = stored.matrix(_CPU if on_host else self.device)
             self.check_shape(name, torch.Size((*matrix.values.shape[:-1], matrix.columns)))
             if matrix.scales is None:
                 return matrix.values.to(self.device, self.plan.dtype)
-            weight = QuantisedWeight(matrix, self.plan.dtype, self.kernels)
+            weight = kind(matrix, self.plan.dtype, self.kernels)
             weight = HostTable(weight) if on_host else weight
+        elif self.kernels is not None and kind is HostWeight:
+            weight = HostWeight(pack(tensor, self.plan.bits[name], self.device), tensor.dtype, self.kernels)
         elif self.kernels is not None and name in self.plan.bits:
             weight = quantise(tensor, self.plan.bits[name], self.kernels, on_host=on_host)
             weight = HostTable(weight) if on_host else weight

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ...errors import FoveaError
 from ...kernels.dispatch import Kernels
 from ...kernels.profiles.gpu import is_out_of_memory
-from ...patches.quantised.weights import HostTable, QuantisedWeight
+from ...patches.quantised.weights import HostTable, HostWeight, QuantisedWeight
 from ..families.registry import family_of
 from .host_copy import HostCopy
 
@@ -48,6 +48,7 @@ class Weights:
         self.resident: dict[Hashable, Any] = {}
         self.verdicts: dict[tuple[str, ...], str | None] = {}  # of the parity check, which a move does not change
         self.reserved_bytes, self.allows_graphs = 0, True  # ComfyUI's flags set these
+        self.spare_bytes = 0  # of the device when it was loaded: room for a drafter, or for experts from the host
         self._host_copy = HostCopy()
         self.turn = threading.RLock()  # a run patches the model, so threads take turns with it
         self._place: torch.device | None = None
@@ -71,8 +72,13 @@ class Weights:
     @cached_property
     def host_bytes(self) -> int:
         """Of the weights that stay in host memory while the rest is on the GPU."""
-        weights = (getattr(module, "weight", None) for module in self.model.modules())
-        return sum(weight.nbytes for weight in weights if isinstance(weight, HostTable))
+        weights = [getattr(module, "weight", None) for module in self.model.modules()]
+        tables = sum(weight.nbytes for weight in weights if isinstance(weight, HostTable))
+        return tables + sum(weight.nbytes for weight in self.host_weights)
+
+    @cached_property
+    def host_weights(self) -> list[HostWeight]:
+        return [module for module in self.model.modules() if isinstance(module, HostWeight)]
 
     @property
     def on_device(self) -> bool:

@@ -1,40 +1,17 @@
-"""Where drafting is allowed, and which draft model could serve."""
+"""Which draft model could serve."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from ...errors import FoveaError
 from ..families.gemma4 import GEMMA4
-from ..loading.precision import DTYPES
 from ..loading.weights import Weights, tokenizer_of
 
 
-def obstacle(device: torch.device, dtype: torch.dtype | None) -> str | None:
-    """Why nothing is drafted for such a model."""
-    if device.type != "cpu":
-        return "speculation has not been tested on a GPU yet, and so runs only on the CPU"
-    # The clock decides where drafts fall, and a step of several tokens rounds otherwise than a step of one.
-    if dtype not in (None, torch.float32):
-        return "in 16 bits, drafting would change the text that a seed gives"
-    return None
-
-
-def wants_draft(draft_model: str | Path | None, speculation: str, device: torch.device, precision: str) -> bool:
-    """Asked before anything is downloaded."""
-    if speculation == "off" or str(draft_model or "").strip() in ("", "none"):
-        return False
-    _refuse_obstacle(device, DTYPES.get(precision))
-    return True
-
-
-def _refuse_obstacle(device: torch.device, dtype: torch.dtype | None) -> None:
-    if reason := obstacle(device, dtype):
-        cure = "precision to fp32" if device.type == "cpu" else "device to cpu"
-        raise FoveaError(f"draft_model cannot be used: {reason}. Set draft_model to none, or {cure}.")
+def wants_draft(draft_model: str | Path | None, speculation: str) -> bool:
+    return speculation != "off" and str(draft_model or "").strip() not in ("", "none")
 
 
 @contextmanager
@@ -43,11 +20,10 @@ def loading_draft() -> Iterator[None]:
     try:
         yield
     except FoveaError as error:
-        raise FoveaError(f"draft_model cannot be loaded. {error}") from error
+        raise FoveaError(f"draft_model cannot be loaded beside the model. {error}") from error
 
 
 def check_draft(weights: Weights, draft: Weights) -> None:
-    _refuse_obstacle(weights.device, weights.dtype)  # precision auto may have chosen 16 bits
     if draft.family.is_assistant:
         _check_assistant(weights, draft)
     elif _words(weights.processor) != _words(draft.processor):

@@ -1,7 +1,8 @@
 """How many tokens are worth drafting, from the share that was accepted and the time that drafting and checking took."""
 
-from collections import defaultdict, deque
 from collections.abc import Hashable
+
+from .draft_costs import Costs
 
 LENGTHS = 1, 3, 7  # with the token before them, they fill a graph
 _FADING = 0.8  # of the rounds before
@@ -10,20 +11,8 @@ _ALLOWANCE = 0.015  # the share of its time that an answer may spend to see whet
 _MOST_CREDIT = 4.0  # steps: of the time that drafts have saved, as much may go to that too
 
 
-class Costs:
-    """In plain steps of one model. What was never timed seems cheap, and so gets tried."""
-
-    def __init__(self) -> None:
-        self._latest: defaultdict[Hashable, deque[float]] = defaultdict(lambda: deque(maxlen=3))
-
-    def record(self, work: Hashable, steps: float) -> None:
-        self._latest[work].append(steps)
-
-    def check(self, drafted: int) -> float:
-        return max(1.0, min(self._latest[drafted], default=0.0))  # other programs only ever add time
-
-    def token(self, drafter: Hashable) -> float:
-        return min(self._latest[drafter], default=0.0)
+def round_cost(costs: Costs, drafter: Hashable, length: int) -> float:
+    return costs.check(length) + length * costs.token(drafter)
 
 
 class DraftLength:
@@ -53,7 +42,7 @@ class DraftLength:
         self._credit = min(self._credit + accepted + 1 - steps, _MOST_CREDIT)
 
     def _cost(self, length: int) -> float:
-        return self._costs.check(length) + length * self._costs.token(self._drafter)
+        return round_cost(self._costs, self._drafter, length)
 
     def _speed_up(self, length: int) -> float:
         share = self._accepted / self._judged

@@ -28,6 +28,8 @@ _NEUTRAL |= {"repetition_penalty": 1.0, "cache_implementation": "dynamic", "disa
 
 
 def answer_each(context: Context, queue: RequestQueue) -> Iterator[Outcome]:
+    if context.weights.host_weights:
+        context.weights.resident.clear()  # the fast decoder's cache of experts takes all the VRAM that is free
     while ahead := context.peek(queue):
         job, prompt = ahead
         queue.pop()

@@ -81,7 +81,7 @@ class Generation:
         journal.note(*context.weights.notes, *context.weights.kernels.problems)
         if draft := context.draft:
             journal.note(*(f"About the draft model: {note}" for note in draft.journal.notes))
-            if draft.weights.nbytes >= context.weights.nbytes:
+            if draft.weights.nbytes >= context.weights.nbytes + context.weights.host_bytes:
                 journal.note("The draft model is no smaller than the model, so it saves no time. Choose a smaller one.")
         chosen = context.draft or (context.companion and context.companion.family.is_assistant)
         if not (chosen and journal.drafts.keys() <= {Lookup.method} and journal.calls["decode"]):

@@ -22,6 +22,7 @@ from ..families.registry import read_decoder
 from ..loading.weights import Weights
 from . import sizing
 from .context import Context
+from .expert_room import ExpertRoom
 from .features import FeatureCache, encode, groups_of
 from .media_items import MediaItem, runs_of
 from .parity import mismatch
@@ -39,6 +40,7 @@ class _Resident:
     """Valid until the weights move."""
 
     decoder: Decoder
+    experts: ExpertRoom = field(default_factory=ExpertRoom)
     prefixes: PrefixCache = field(default_factory=PrefixCache)
     spare: tuple[tuple[str, ...], DecodeState, Sampler, Lookahead | None] | None = None
 
@@ -75,15 +77,20 @@ class Runner:
         self._features = _FEATURE_CACHES.setdefault(weights, FeatureCache())
         self._backends = tuple(context.patch.requested.values())
         self.stopwatch = Stopwatch(weights.device, journal.seconds)
-        self.graphed = False
+        self.graphed = self._is_frugal = False
         self.trail: Trail | None = None  # kept only for a drafter that wants it
         self._drawn: Tensor | None = None
         self._lookahead: Lookahead | None = None
         self._finite: WeakKeyDictionary[Sequence, list[Tensor]] = WeakKeyDictionary()
 
     def rows_that_fit(self, wanted: int, capacity: int, tokens: int) -> int:
-        weights, each = self._context.weights, row_bytes(self.decoder, capacity) + 8 * self.decoder.head.rows
-        return sizing.rows_for(weights, wanted, each, sizing.step_bytes(weights, tokens))
+        """Rows come before the cache of experts, since they share each read from the host."""
+        weights = self._context.weights
+        beside = sizing.step_bytes(weights, tokens) - self._resident.experts.yielded_bytes(self.decoder)
+        return sizing.rows_for(weights, wanted, self._row_bytes(capacity), beside)
+
+    def _row_bytes(self, capacity: int) -> int:
+        return row_bytes(self.decoder, capacity) + 8 * self.decoder.head.rows
 
     def open(self, wanted: int, capacity: int, tokens: int) -> int:
         """Make room for up to `wanted` rows and for chunks of `tokens`, and say how many rows fit."""
@@ -98,8 +105,13 @@ class Runner:
         else:
             del spare  # before its successor is allocated
             rows = self.rows_that_fit(wanted, capacity, tokens)
-            self.state = DecodeState(self.decoder, weights.kernels, self._attend, rows, capacity, tokens + rows)
-            if not weights.allows_graphs:
+            beside = rows * self._row_bytes(capacity) + sizing.step_bytes(weights, tokens)
+            experts = self._resident.experts.cache(weights, self.decoder, None if self._is_frugal else beside)
+            given = weights.kernels, self._attend, rows, capacity, tokens + rows
+            self.state = DecodeState(self.decoder, *given, expert_cache=experts)
+            if experts.waits_for_host and self.state.captures:
+                self.state.problem = "The decoder ran without CUDA graphs, as only Triton can fetch experts in one."
+            if not weights.allows_graphs or experts.waits_for_host:
                 self.state.captures = self.state.captures_prompts = False
             self.state.warm_up()
             self._sampler = Sampler(weights.kernels, rows, self.decoder.head.rows)
@@ -110,13 +122,20 @@ class Runner:
         state, sampler, self._drawn = vars(self).pop("state", None), vars(self).pop("_sampler", None), None
         lookahead, self._lookahead = self._lookahead, None
         # One that failed to capture is tried again, so that each run reports the reason.
-        if keep and state and sampler and not state.problem and state.nbytes <= _KEPT_BYTES:
+        if keep and state and sampler and not (state.problem or self._is_frugal) and state.nbytes <= _KEPT_BYTES:
             self._resident.spare = self._names, state, sampler, lookahead
 
     def end(self) -> None:
         self.close()
         self.stopwatch.stop()
         self._features.settle()
+
+    def give_up_expert_room(self) -> bool:
+        """For the rest of this run, after `close`. False if there was none to give."""
+        had_some = self._resident.experts.yielded_bytes(self.decoder) > 0
+        self._resident.experts.clear()
+        self._is_frugal |= had_some
+        return had_some
 
     def forget_prefixes(self) -> None:
         self._prefixes.clear()
@@ -143,7 +162,8 @@ class Runner:
             for sequence in answers:
                 self.trail.extend(sequence, self.state.normed[sequence.row][None])
             for sequence, chunk in zip(prompts, chunks, strict=True):
-                self.trail.extend(sequence, self.state.normed[: len(chunk.ids)], chunk.features)
+                if chunk.ends_prompt:  # an earlier one might have been reused, and drafts must not depend on that
+                    self.trail.extend(sequence, self.state.normed[: len(chunk.ids)], chunk.features)
         for sequence in answers:
             sequence.length += 1
         for sequence in prompts:
@@ -166,6 +186,21 @@ class Runner:
         self.stopwatch.switch("decode")
         self._lookahead = self._lookahead or Lookahead(self.state)
         return self._lookahead.run(sequence.length, sequence.position, ids)
+
+    def check(
+        self, sequence: Sequence, answer: list[int], draft: list[int], allowed: np.ndarray | None
+    ) -> Tensor | None:
+        """Look ahead over a draft, and start to draw from all its logits at once. None if some were not finite."""
+        logits = self.look_ahead(sequence, [answer[-1], *draft])
+        if self._sampler.draw_ahead(logits, len(answer), allowed, draft):
+            return logits
+        self.keep(sequence, 0)  # a wrong token's NaN spoils the right ones too
+        return None
+
+    def draw_checked(self, place: int, allowed: np.ndarray | None) -> int | None:
+        """The answer's next token, from the logits at that place of the last `check`."""
+        self._drawn = self._sampler.draw_at(place, allowed)
+        return self._sampler.fetch()[0]
 
     def keep(self, sequence: Sequence, count: int) -> None:
         assert self._lookahead is not None

@@ -86,21 +86,21 @@ class Scheduler:
         if not self._goes_on(sequence):
             return
         draft = speculation.draft(work)
-        logits = runner.look_ahead(sequence, [work.answer.tokens[-1], *draft]) if draft else None
-        if logits is not None and not logits.isfinite().all():  # a wrong token's NaN would spoil the right ones too
-            runner.keep(sequence, 0)
-            speculation.give_up("a draft gave NaN or infinity")
-            logits = None
+        allowed = work.answer.allowed() if draft else None
+        logits = runner.check(sequence, work.answer.tokens, draft, allowed) if draft else None
         if logits is None:
+            if draft:
+                speculation.give_up("a draft gave NaN or infinity")
             runner.step([sequence], (), ())
             return self._draw()
-        for accepted, scores in enumerate(logits):
-            runner.state.logits[0] = scores
-            self._draw()
-            if accepted == len(draft) or runner.fetch()[0] != draft[accepted] or not self._goes_on(sequence):
+        for accepted in range(len(draft) + 1):
+            if self._context.inspect:
+                self._context.inspect(work.job.index, logits[accepted])
+            token = runner.draw_checked(accepted, work.answer.allowed() if accepted else allowed)
+            if accepted == len(draft) or token != draft[accepted] or not self._goes_on(sequence):
                 break
         runner.keep(sequence, accepted + 1)
-        speculation.settle(accepted + (sequence not in self._running))
+        speculation.settle(accepted + (sequence not in self._running), len(work.answer.tokens))
 
     def _goes_on(self, sequence: Sequence) -> bool:
         self._hand_out()
@@ -232,7 +232,11 @@ class Scheduler:
         self._neighbours.clear()
         self._runner.close()
         self._runner.forget_prefixes()
+        has_more_room = self._runner.give_up_expert_room()
         sizing.release_memory(self._context.weights.device)
+        if has_more_room:
+            self._context.journal.note("Memory ran out, so the run went on with fewer experts kept on the GPU.")
+            return self._queue.put_back(jobs)
         if self.rows == 1:
             self._done.extend(map(self._context.out_of_memory, jobs))
             self._most_rows = self._wanted_rows  # the one that did not fit is gone

@@ -42,6 +42,10 @@ def rows_for(weights: Weights, wanted: int, row_bytes: int, beside: int) -> int:
     return max(1, min(wanted, (free_bytes(weights) - beside) // row_bytes))
 
 
+def spare_bytes(weights: Weights, beside: int) -> int:
+    return free_bytes(weights) - beside if weights.device.type in _WITH_VRAM else 0
+
+
 def prefix_room(weights: Weights, held: int) -> int:
     """The prefix cache takes only what a step leaves over."""
     return held + max(0, free_bytes(weights) - _ENCODER_BYTES) if weights.device.type in _WITH_VRAM else 2**62

@@ -3,17 +3,21 @@
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from time import perf_counter
 from weakref import WeakKeyDictionary
 
+import torch
+
 from ...errors import FoveaError
-from ...kernels.profiles.gpu import is_out_of_memory
+from ...kernels.profiles.gpu import describe, is_out_of_memory
 from ..families.reader import Declined
 from ..loading.weights import Weights
 from .context import ActiveRequest, Context
 from .draft_assistant import DraftAssistant
+from .draft_costs import Estimates, Timings
 from .draft_head import DraftHead
-from .draft_length import LENGTHS, Costs, DraftLength
+from .draft_length import LENGTHS, DraftLength, round_cost
 from .draft_model import DraftModel
 from .draft_sampler import DraftSampler
 from .drafter import Drafter
@@ -22,7 +26,8 @@ from .runner import Runner
 from .sequence import Sequence
 from .trail import Trail
 
-_COSTS: WeakKeyDictionary[Weights, Costs] = WeakKeyDictionary()
+_TIMINGS: WeakKeyDictionary[Weights, Timings] = WeakKeyDictionary()
+_MOST_LOST, _MOST_LOST_SHARE = 16, 0.05  # steps, and a share of the answer, before the clock overrules an estimate
 
 
 class Speculation:
@@ -30,7 +35,8 @@ class Speculation:
 
     def __init__(self, context: Context, runner: Runner) -> None:
         self._context, self._runner = context, runner
-        self._costs = _COSTS.setdefault(context.weights, Costs())
+        self._timings = _TIMINGS.setdefault(context.weights, Timings())
+        self._lost: dict[Drafter, float] = {}
         self._draft_runner: Runner | None = None
         runner.trail = Trail() if context.companion else None
         self._sequence: Sequence | None = None
@@ -39,6 +45,15 @@ class Speculation:
         self._step_seconds: deque[float] = deque(maxlen=3)
         self._step_began: float | None = None
         self._round: tuple[Drafter, int, float, float] | None = None  # its length, and when it and its check began
+
+    @cached_property
+    def _estimates(self) -> Estimates:
+        """Made after the first token, which should not wait for it."""
+        return Estimates(self._runner.decoder, describe(self._context.weights.device))
+
+    @property
+    def _goes_by_clock(self) -> bool:
+        return self._context.weights.dtype == torch.float32
 
     def is_promising(self, sequence: Sequence, work: ActiveRequest) -> bool:
         """Asked before each step. The newest token is still on the device, and waiting for it has to be worth it."""
@@ -64,17 +79,28 @@ class Speculation:
                 drafted = drafter.draft(answer, min(count, room))
             if drafted:
                 self._round, self._step_began = (drafter, len(drafted), began, perf_counter()), None
-                self._costs.record(self._name(drafter), self._steps_since(ready) / len(drafted))
+                self._timings.record(self._name(drafter), self._steps_since(ready) / len(drafted))
                 return drafted
         return []
 
-    def settle(self, accepted: int) -> None:
+    def settle(self, accepted: int, answered: int) -> None:
         assert self._round is not None
         drafter, drafted, began, check_began = self._round
         if drafted in LENGTHS:
-            self._costs.record(drafted, self._steps_since(check_began))
-        self._drafters[drafter].record(drafted, accepted, self._steps_since(began))
+            self._timings.record(drafted, self._steps_since(check_began))
         self._context.journal.drafts[drafter.method].update(drafted=drafted, accepted=accepted)
+        if self._goes_by_clock:
+            return self._drafters[drafter].record(drafted, accepted, self._steps_since(began))
+        name = self._name(drafter)
+        self._drafters[drafter].record(drafted, accepted, round_cost(self._estimates, name, drafted))
+        if self._timings.is_settled(drafted):
+            self._lost[drafter] += round_cost(self._timings, name, drafted) - accepted - 1
+        if self._lost[drafter] > _MOST_LOST + _MOST_LOST_SHARE * answered:
+            del self._drafters[drafter]
+            self._context.journal.note(
+                f"An answer went on without its drafter ({drafter.method}), which made it slower. Its seed may give "
+                "another text next time. Set speculation to off to avoid both."
+            )
 
     def give_up(self, reason: str) -> None:
         """For the rest of this answer."""
@@ -88,7 +114,9 @@ class Speculation:
     def _begin(self, sequence: Sequence) -> None:
         self._sequence, self._step_began = sequence, None
         self._step_seconds.clear()
-        self._drafters = {each: DraftLength(self._costs, self._name(each)) for each in self.drafters_for(sequence)}
+        costs = self._timings if self._goes_by_clock else self._estimates
+        self._drafters = {each: DraftLength(costs, self._name(each)) for each in self.drafters_for(sequence)}
+        self._lost = dict.fromkeys(self._drafters, 0.0)
 
     def drafters_for(self, sequence: Sequence) -> list[Drafter]:
         """The first that has something to offer drafts."""
@@ -99,12 +127,14 @@ class Speculation:
                 own = self._draft_runner = self._draft_runner or Runner(context.draft, alone=True)
                 sampler = DraftSampler(context, sequence, min(vocabulary, own.decoder.head.rows))
                 drafters.append(DraftModel(context.draft, own, sequence, sampler))
+                self._estimates.add_draft_model(self._name(drafters[-1]), own.decoder)
         elif (companion := context.companion) and runner.trail:
             given = sequence, runner.trail, DraftSampler(context, sequence, vocabulary)
             if companion.family.is_assistant:
                 drafters.append(DraftAssistant(companion, runner, *given))
             else:
                 drafters.append(DraftHead(companion, runner.decoder, *given))
+            self._estimates.add_companion(self._name(drafters[-1]), companion)
         return drafters
 
     @contextmanager

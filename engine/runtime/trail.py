@@ -24,7 +24,7 @@ class Stretch(NamedTuple):
 
 
 class Trail:
-    """It has no gaps, and so begins after a reused prefix, or after the last step that was shared with others."""
+    """It has no gaps, and so begins with the prompt's last chunk, or after the last step shared with others."""
 
     def __init__(self) -> None:
         self._sequence: Sequence | None = None

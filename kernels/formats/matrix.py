@@ -14,6 +14,8 @@ from .layouts import LAYOUTS, TILE_ROWS, Format, Layout
 from .unpacking import unpacked
 from .workspace import Workspace
 
+_ALIGNMENT = 256
+
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
@@ -26,10 +28,16 @@ class Matrix:
     below: "Matrix | None" = None  # further rows, stored in another way
     rounds_inputs: bool = False  # many tokens at once are rounded to the weights' 8-bit type
     workspace: Workspace = field(default_factory=Workspace)
+    on_host: bool = False  # its values and scales, in pinned memory
+    slots: Tensor | None = None  # of a stack that is a cache: expert e is values[slots[e]]
 
     @property
     def rows(self) -> int:
         return self.values.shape[-2] + (self.below.rows if self.below else 0)
+
+    @property
+    def experts(self) -> int:
+        return len(self.values if self.slots is None else self.slots)
 
     @property
     def layout(self) -> Layout:
@@ -49,7 +57,20 @@ class Matrix:
     @cached_property
     def variant(self) -> Hashable:
         stored = self.values.dtype, self.values.shape, self.columns, self.format, self.rounds_inputs
-        return *stored, self.bias is None, self.order is None, self.below and self.below.variant
+        absent = self.bias is None, self.order is None, self.slots is None
+        return *stored, *absent, self.on_host, self.below and self.below.variant
+
+    def fetched(self, device: torch.device) -> "Matrix":
+        """Itself, or else a copy on the device that lasts until the next. So no product reads the bus twice."""
+        if not self.on_host or self.scales is None:
+            return self
+        start = -(-self.values.nbytes // _ALIGNMENT) * _ALIGNMENT
+        room = self.workspace.take("staging", start + self.scales.nbytes, torch.uint8, device, self.workspace.staging)
+        values, scales = (
+            room[first : first + part.nbytes].view(part.dtype).view(part.shape).copy_(part, non_blocking=True)
+            for first, part in ((0, self.values), (start, self.scales))
+        )
+        return replace(self, values=values, scales=scales, on_host=False)
 
     def parts(self) -> Iterator[tuple[slice, "Matrix"]]:
         """The runs of rows that are each stored in one way."""

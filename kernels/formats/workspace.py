@@ -9,6 +9,7 @@ class Workspace:
 
     def __init__(self) -> None:
         self._buffers: dict[str, list[Tensor]] = {}
+        self.staging = 0  # bytes for the largest matrix that is fetched from host memory
 
     def take(self, name: str, count: int, dtype: torch.dtype, device: torch.device, room: int = 0) -> Tensor:
         """`count` values. A new buffer is zeroed, and has at least `room` bytes so that later calls fit in it."""

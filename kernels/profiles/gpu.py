@@ -33,6 +33,13 @@ class Gpu:
         return self.vendor != "nvidia" or self.sm >= 80
 
     @property
+    def typical_bandwidth(self) -> float:
+        """Bytes a second, within a factor of two, and the same in every run."""
+        if self.vendor not in ("nvidia", "amd"):
+            return 50e9 if self.vendor == "cpu" else 200e9
+        return self.processors * (20e9 if self.vendor == "amd" or self.sm in (80, 90, 100, 103) else 10e9)
+
+    @property
     def fp8(self) -> bool:
         return self.sm >= 89 or self.arch.startswith(("gfx94", "gfx95", "gfx12"))
 

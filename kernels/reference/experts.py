@@ -29,7 +29,7 @@ def sorted_room(pairs: int, count: int) -> int:
 
 def scratch_for(rows: int, top_k: int, gate_up: Matrix, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Room for the sorted pairs, and for each pair's gate, up, activation and output."""
-    places = sorted_room(rows * top_k, len(gate_up.values)) * 4 // dtype.itemsize
+    places = sorted_room(rows * top_k, gate_up.experts) * 4 // dtype.itemsize
     return torch.zeros(places + rows * top_k * (gate_up.rows * 3 // 2 + gate_up.columns), dtype=dtype, device=device)
 
 
@@ -60,6 +60,7 @@ def experts(
 
 
 def _dense(stack: Matrix, some: Tensor, dtype: torch.dtype) -> Tensor:
+    some = some if stack.slots is None else stack.slots[some]
     if some.device.type == "cpu" and len(some) == 1:  # a slice copies nothing
         return stack[int(some) : int(some) + 1].dense(dtype)
     return stack[some].dense(dtype)

@@ -31,6 +31,8 @@ def linear(x: Tensor, matrix: Matrix, out: Tensor) -> None:
     if matrix.below is not None:
         for rows, part in matrix.parts():
             linear(x, part, out[:, rows])
+    elif matrix.on_host:
+        linear(x, matrix.fetched(x.device), out)
     elif matrix.order is not None:
         linear(x.index_select(1, matrix.order), replace(matrix, order=None), out)
     elif matrix.bits is None:

@@ -72,6 +72,11 @@ def samples(device: torch.device, dtype: torch.dtype) -> Samples:
         weights, scratch = random(tokens, 2).float().softmax(dim=1), scratch_for(tokens, 2, gate_up, dtype, device)
         yield experts, (random(tokens, 32), gate_up, down, chosen, weights, "silu", scratch, blank(tokens, 32))
 
+    slots = torch.tensor([3, 0, 1, 2], dtype=torch.int32, device=device)
+    cached = replace(gate_up, slots=slots), replace(down, slots=slots)
+    for few in (slice(1), slice(3)):
+        yield experts, (random(3, 32)[few], *cached, chosen[few], weights[few], "silu", scratch, blank(3, 32)[few])
+
     tied = random(3, 24).round()
     chosen = torch.full((3, 4), -1, dtype=torch.int32, device=device)
     yield route, (tied, random(24), chosen, blank(3, 4).float())

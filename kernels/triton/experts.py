@@ -112,7 +112,7 @@ def experts(
     scratch: Tensor,
     out: Tensor,
 ) -> None:
-    gpu, pairs, count = describe(x.device), chosen.numel(), len(gate_up.values)
+    gpu, pairs, count = describe(x.device), chosen.numel(), gate_up.experts
     places, widths = sorted_room(pairs, count) * 4 // x.element_size(), (down.rows, down.columns, gate_up.rows)
     ranked, *parts = scratch[: places + pairs * sum(widths)].split([places, *(pairs * width for width in widths)])
     outputs, hidden, wide = (part.view(pairs, -1) for part in parts)

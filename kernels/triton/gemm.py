@@ -10,7 +10,7 @@ from torch import Tensor
 from ..formats.matrix import Matrix
 from ..profiles.gpu import describe
 from ..profiles.matmul_tiles import GemmTile, gemm_splits, gemm_tiles, partial_sums
-from .gemv import early_launch, stored_values
+from .gemv import early_launch, place_in_stack, stored_values
 from .launcher import take_turn
 from .tiles import in_tile_order, prefetch, tile_columns, weight_tile
 
@@ -40,13 +40,14 @@ def _sum_of_splits(total: tl.tensor, live: tl.tensor, partials: tl.tensor, arriv
 
 @triton.jit(
     do_not_specialize=["tokens", "pairs_per_x", "row_bytes"],
-    do_not_specialize_on_alignment=["scales", "bias", "chosen"],
+    do_not_specialize_on_alignment=["scales", "bias", "slots", "chosen"],
 )
 def _gemm(
     x: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
+    slots: tl.tensor,
     chosen: tl.tensor,
     ranked: tl.tensor,
     partials: tl.tensor,
@@ -84,7 +85,7 @@ def _gemm(
             return
         target = tl.load(ranked + target)
         source, live = target // pairs_per_x, target >= 0
-        row += tl.load(chosen + leader) * rows
+        row += place_in_stack(tl.load(chosen + leader), slots) * rows
     inputs = x + source.to(tl.int64)[None, :] * columns
     total = tl.zeros((ROWS, TOKENS), tl.float32)
     for block in range(tl.program_id(2) * share, tl.minimum((tl.program_id(2) + 1) * share, tl.cdiv(columns, BLOCK))):
@@ -125,7 +126,7 @@ def _launch(
     x: Tensor, matrix: Matrix, aids: tuple[Tensor | None, ...], out: Tensor, tile: GemmTile, blocks: int, splits: int
 ) -> None:
     gpu = describe(x.device)
-    pointers = x, stored_values(matrix, gpu), matrix.scales, matrix.bias, *aids, out
+    pointers = x, stored_values(matrix, gpu), matrix.scales, matrix.bias, matrix.slots, *aids, out
     numbers = len(x), matrix.rows, matrix.columns, out.stride(0), len(out) // len(x), matrix.values.stride(-2)
     paired = gpu.sm >= 80 and x.element_size() == 2
 

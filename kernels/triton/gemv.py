@@ -128,12 +128,20 @@ def _coded_rows(
     return tl.sum(total, axis=1) * _AFTER
 
 
-@triton.jit(do_not_specialize=["outputs", "pairs_per_x"], do_not_specialize_on_alignment=["scales", "bias", "out"])
+@triton.jit
+def place_in_stack(expert: tl.tensor, slots: tl.tensor) -> tl.tensor:
+    return expert if slots is None else tl.load(slots + expert)
+
+
+@triton.jit(
+    do_not_specialize=["outputs", "pairs_per_x"], do_not_specialize_on_alignment=["scales", "bias", "slots", "out"]
+)
 def _gemv(
     x: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
+    slots: tl.tensor,
     chosen: tl.tensor,
     out: tl.tensor,
     outputs: tl.tensor,
@@ -154,7 +162,7 @@ def _gemv(
     if chosen is not None:
         take_turn(EARLY)
         pair = tl.program_id(1)
-        row += tl.load(chosen + pair) * (PARTS * outputs)
+        row += place_in_stack(tl.load(chosen + pair), slots) * (PARTS * outputs)
         x += pair // pairs_per_x * COLUMNS
         out += pair * outputs
     if LAYOUT.low > 0:
@@ -176,7 +184,7 @@ def gemv(x: Tensor, matrix: Matrix, activation: str | None, chosen: Tensor | Non
     """`out` has one row, or one for each entry of `chosen`; runs of those share a row of `x`."""
     (pairs, outputs), gpu = out.shape, describe(x.device)
     tile = gemv_tile(matrix, gpu)
-    pointers = x, stored_values(matrix, gpu), matrix.scales, matrix.bias, chosen, out
+    pointers = x, stored_values(matrix, gpu), matrix.scales, matrix.bias, matrix.slots, chosen, out
     constants = matrix.layout, matrix.columns, activation, *tile
     _gemv[-(-matrix.rows // tile.rows), pairs](
         *pointers, outputs, pairs // len(x), *constants, num_warps=tile.threads // lanes(gpu), **early_launch(gpu)

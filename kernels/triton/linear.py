@@ -27,6 +27,8 @@ def linear(x: Tensor, matrix: Matrix, out: Tensor) -> None:
     if matrix.below is not None:
         for rows, part in matrix.parts():
             linear(x, part, out[:, rows])
+    elif matrix.on_host:
+        linear(x, matrix.fetched(x.device), out)
     elif matrix.order is not None:
         reordered = matrix.workspace.take("reordered", x.numel(), x.dtype, x.device).view(x.shape)
         linear(torch.index_select(x, 1, matrix.order, out=reordered), replace(matrix, order=None), out)
@@ -52,7 +54,7 @@ def _unpacked_gemm(x: Tensor, matrix: Matrix, room: Tensor, out: Tensor) -> None
 
 def gated_linear(x: Tensor, matrix: Matrix, activation: Activation, scratch: Tensor, out: Tensor) -> None:
     if len(x) == 1 and matrix.below is None and matrix.order is None:
-        gemv(x, matrix, activation, None, out)
+        gemv(x, matrix.fetched(x.device), activation, None, out)
     else:
         linear(x, matrix, scratch)
         gate, up = scratch.chunk(2, dim=1)

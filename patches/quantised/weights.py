@@ -25,6 +25,7 @@ class QuantisedWeight(nn.Module):
     values: Tensor
     scales: Tensor
     order: Tensor | None
+    on_host = False
 
     def __init__(self, matrix: Matrix, dtype: torch.dtype, kernels: Kernels) -> None:
         super().__init__()
@@ -49,19 +50,24 @@ class QuantisedWeight(nn.Module):
 
     def with_bias(self, bias: Tensor | None) -> Matrix:
         stored = self.values, self.shape[-1], self.scales, bias, self.format, self.order
-        return Matrix(*stored, rounds_inputs=self.rounds_inputs, workspace=self.kernels.workspace)
+        return Matrix(*stored, rounds_inputs=self.rounds_inputs, workspace=self.kernels.workspace, on_host=self.on_host)
 
     def __getitem__(self, index: Any) -> Tensor:
         """Dense rows. Gemma 4 reads its padding token's embedding in this way."""
         rows, *rest = index if isinstance(index, tuple) else (index,)
+        if isinstance(rows, Tensor) and rows.is_cuda and self.kernels.missing is None and self.order is None:
+            return self.unpacked(rows.flatten()).view(*rows.shape, -1)[(..., *rest)]  # in three launches, not thirty
         return self.matrix[rows].dense(self.dtype)[(..., *rest)]
 
-    def experts(self, chosen: Tensor) -> Tensor:
-        """The dense form of some of a stack's matrices."""
+    def unpacked(self, chosen: Tensor) -> Tensor:
+        """The dense form of some rows, or of some of a stack's matrices."""
         out = torch.empty(len(chosen), *self.shape[1:], dtype=self.dtype, device=self.device)
-        values, scales = self.values[chosen].flatten(0, 1), self.scales[chosen].flatten(0, 1)
-        self.kernels(unpack, out.flatten(0, 1), values, scales, self.format)
+        values, scales = (self._rows_of(part, chosen) for part in (self.values, self.scales))
+        self.kernels(unpack, out.flatten(0, -2), values, scales, self.format)
         return out
+
+    def _rows_of(self, stack: Tensor, chosen: Tensor) -> Tensor:
+        return stack.index_select(0, chosen).flatten(0, len(self.shape) - 2)
 
     def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         matrix = self.with_bias(bias)
@@ -82,6 +88,30 @@ class QuantisedWeight(nn.Module):
             f"This model hands a weight to `{function.__name__}`, which quantised weights do not support. "
             "Set precision to bf16, fp16 or fp32."
         )
+
+
+class HostWeight(QuantisedWeight):
+    """Its values and scales are fetched from pinned host memory for each product. Moving the model leaves them."""
+
+    on_host = True
+
+    def __init__(self, matrix: Matrix, dtype: torch.dtype, kernels: Kernels) -> None:
+        """The loader moves them there, once they have been joined to their neighbours."""
+        super().__init__(matrix, dtype, kernels)
+        parts = self.values, self.scales
+        del self.values, self.scales  # as buffers
+        self.values, self.scales = parts
+
+    @property
+    def device(self) -> torch.device:
+        return self.kernels.device
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + self.scales.nbytes
+
+    def _rows_of(self, stack: Tensor, chosen: Tensor) -> Tensor:
+        return torch.cat([stack[expert].to(self.device, non_blocking=True) for expert in chosen.tolist()])
 
 
 class HostTable:
@@ -113,7 +143,7 @@ class QuantisedExperts:
         stacks = self.module.gate_up_proj, self.module.down_proj
 
         def run(x: Tensor, experts: Tensor) -> Tensor:
-            gate_up, down = (s.experts(experts) if isinstance(s, QuantisedWeight) else s[experts] for s in stacks)
+            gate_up, down = (s.unpacked(experts) if isinstance(s, QuantisedWeight) else s[experts] for s in stacks)
             gate, up = (x @ gate_up.mT).chunk(2, dim=-1)
             return (self.module.act_fn(gate) * up) @ down.mT
 

@@ -1,23 +1,28 @@
 """The speculation benchmark's own checks, on a tiny model. No time is asserted."""
 
 import pytest
+import torch
 from drafts import acceptance, against_plain, check_over_step, useless_against_plain
+from speculation_replay import SMOLLM2_360M, replayed_lookup
 
 from fovea_vlm import Request, load
 from fovea_vlm.engine.vlm import Vlm
 from workbench.checkpoints import tiny_checkpoint
-from workbench.drafting import drafting_anywhere
 
 ASKED = Request("Hi", max_tokens=24, sampling="custom", temperature=1.5, seed=6)
 
 
 def test_a_figure_is_refused_where_nothing_was_drafted():
-    vlm = load(tiny_checkpoint("qwen3"), precision="bf16", device="cpu")
+    vlm = load(tiny_checkpoint("qwen3"), precision="bf16", device="cpu", speculation="off")
     for measure in (against_plain, check_over_step):
         with pytest.raises(SystemExit, match="drafted"):
             measure(vlm, ASKED)
-    with drafting_anywhere():
-        assert check_over_step(vlm, ASKED) > 0
+    assert check_over_step(Vlm(vlm.weights), ASKED) > 0
+
+
+def test_the_recorded_answer_is_replayed_and_mostly_drafted():
+    found = replayed_lookup(torch.device("cpu"), SMOLLM2_360M | {"num_hidden_layers": 1, "vocab_size": 2048})
+    assert found["same_text"] and all(each["accepted"] > 0.7 * found["tokens"] for each in found["drafts"])
 
 
 def test_the_wrong_drafter_is_never_right_and_the_model_itself_always_is():

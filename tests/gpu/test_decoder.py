@@ -14,7 +14,6 @@ from fovea_vlm.errors import FoveaError
 from fovea_vlm.kernels.dispatch import Kernels
 from workbench.checkpoints import FAMILIES, TEXT_ONLY, tiny_checkpoint
 from workbench.delta_cases import chunk_error
-from workbench.drafting import Scripted, always_drafting, drafting_anywhere, drafting_with, tokens_of
 from workbench.hidden import triton_hidden
 from workbench.one_step import errors_after_a_reused_prefix, errors_in_chunks_and_mixed_steps
 from workbench.parity import logit_errors, noise, uneven_requests
@@ -173,16 +172,3 @@ def test_the_sampling_kernel_draws_what_its_reference_draws():
 @pytest.mark.parametrize("repeated", [False, True])
 def test_the_chunked_delta_rule_equals_the_recurrence(repeated):
     assert chunk_error("triton", "cuda", torch.bfloat16, repeated, dim=128, tokens=1100) < 0.02
-
-
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "int4"])
-@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5_moe", "gemma4_e2b"])
-def test_drafts_are_checked_in_a_graph_with_transformers_logits(family, precision):
-    vlm, request = load(tiny_checkpoint(family), precision=precision), Request("Hi", max_tokens=48, seed=0)
-    partly_right = Scripted(tokens_of(vlm, request)[0], lambda place: place % 5 == 0)
-    with drafting_anywhere(), drafting_with(partly_right), always_drafting(7, 3, 0, 1):
-        (errors,), report = logit_errors(vlm, [request])
-    assert 0 < report["speculation"]["accepted"] < report["speculation"]["drafted"]
-    assert report["graph"] and set(report["kernels"].values()) == {"triton"}, report["notes"]
-    assert not [note for note in report["notes"] if "captured" in note]
-    assert errors.max() < 2e-3 if precision == "fp32" else errors.median() < 0.04

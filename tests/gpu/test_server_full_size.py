@@ -9,9 +9,12 @@ import shutil
 import time
 
 import pytest
+import torch
 
+from workbench import drawn_experts
 from workbench.ballast import all_but
 from workbench.checkpoints import full_size_checkpoint
+from workbench.checkpoints.architectures import RELEASES
 from workbench.hosting import Flow, freed, start_gpu_server
 from workbench.parity import noise
 
@@ -95,6 +98,34 @@ def test_it_takes_turns_with_a_sampler_on_a_12_gb_gpu(tmp_path):
     assert end - start < LIBRARY_WORKSPACES
     for report in reports:
         assert_fast(report)
+
+
+@pytest.mark.whole_gpu
+def test_a_30b_model_on_a_12_gb_gpu_is_evicted_and_comes_back(tmp_path):
+    folder = tmp_path / "models" / "LLM" / "full"
+    drawn_experts.narrow_checkpoint(RELEASES["Qwen3-VL-30B-A3B"], folder, torch.device("cuda"))
+    with all_but(12 * GIB), start_gpu_server(tmp_path) as server:
+        server.wait_until_ready()
+        flow = Flow(server)
+        flow.add("PreviewAny", source=flow.add("NeighbourDrawnExperts", file=drawn_experts.__file__))
+        flow.run()
+        start = server.ask("/neighbour/memory")
+        first, report, _ = caption(server, "auto")
+        shutil.rmtree(folder)
+        began = time.monotonic()
+        turns = [caption(server, "auto", sampler_gib=9.0, seed=seed) for seed in range(3)]
+        seconds = (time.monotonic() - began) / len(turns)
+        evicted = freed(server, forget=False)
+        forgotten = freed(server, forget=True)
+
+    print(f"{seconds:.1f} s a turn; start {start}, evicted {evicted}, forgotten {forgotten}; {turns[-1][1]}")
+    assert first and {text for text, _, _ in turns} == {first}
+    assert all(seen["places"] == ["cpu"] for _, _, seen in turns)
+    assert report["precision"] == "int4" and report["host_weights_gib"] > 15
+    assert [note for note in report["notes"] if "auto chose" not in note and "host memory" not in note] == []
+    assert evicted["vram"] - start["vram"] < LIBRARY_WORKSPACES and evicted["host"] - forgotten["host"] > 15 * GIB
+    for each in (report, *(report for _, report, _ in turns)):
+        assert_fast(each)
 
 
 @pytest.mark.whole_gpu

@@ -26,7 +26,7 @@ class InternalsProbe:
         weights = SimpleNamespace(to_device=lambda: moves.append("to_device"), offload=lambda: moves.append("offload"))
         residency = fovea("residency")
         patcher = residency.WholeModelPatcher(residency.FoveaModel(weights), device, device, size=1000)
-        internals.load_whole(patcher, 1000)
+        internals.load_whole([patcher], 1000)
         findings = {
             "model_roots": list(map(str, internals.model_roots())),
             "preset_folder": str(internals.preset_folder()),

@@ -3,9 +3,11 @@
 import copy
 import ctypes
 import gc
+import importlib
 import itertools
 import json
 import os
+import runpy
 import sys
 import warnings
 from dataclasses import replace
@@ -128,6 +130,17 @@ def fault(vlm, what, step, seed):
     else:
         hook = vlm.weights.model.get_input_embeddings().register_forward_hook(strike)
     return (vlm,)
+
+
+@node("STRING", file="")
+def drawn_experts(file):
+    """From here on, Fovea's loader draws the experts that a narrow checkpoint lacks."""
+    pack = next(module for module in sys.modules if module.endswith(".nodes.load_model")).removesuffix(
+        ".nodes.load_model"
+    )
+    reader = importlib.import_module(f"{pack}.engine.loading.transformers_folder").TransformersFolder
+    runpy.run_path(file)["drawing_experts"](reader, management.get_torch_device()).start()
+    return (pack,)
 
 
 @node("STRING")

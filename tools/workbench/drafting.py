@@ -9,7 +9,6 @@ from unittest.mock import patch
 
 from fovea_vlm.engine.chat.answer import Answer
 from fovea_vlm.engine.request import Request
-from fovea_vlm.engine.runtime import draft_choice
 from fovea_vlm.engine.runtime.draft_length import DraftLength
 from fovea_vlm.engine.runtime.speculation import Speculation
 from fovea_vlm.engine.vlm import Vlm
@@ -43,11 +42,6 @@ def drafting_only(method: str) -> Iterator[None]:
     usual = Speculation.drafters_for
     with patch.object(Speculation, "drafters_for", lambda *given: [d for d in usual(*given) if d.method == method]):
         yield
-
-
-def drafting_anywhere() -> Any:
-    """Also on a GPU and in 16 bits, where users get none yet."""
-    return patch.object(draft_choice, "obstacle", lambda *_: None)
 
 
 def always_drafting(*lengths: int) -> Any:

@@ -1,11 +1,12 @@
 """What `auto` chooses for released models on GPUs of each size, from config.json alone."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from fovea_vlm.engine.loading import precision
+from fovea_vlm.engine.loading import pinned, precision
 from fovea_vlm.engine.loading.devices import capacity_of, resolve_device
 from fovea_vlm.engine.loading.precision import plan
 from fovea_vlm.engine.loading.weights import Weights
@@ -21,7 +22,8 @@ GPU = torch.device("cuda", 0)
 
 @pytest.fixture
 def planned(tmp_path, monkeypatch):
-    def make(release, gib, asked="auto", arch="sm_86", **config):
+    def make(release, gib, asked="auto", arch="sm_86", ram=0, **config):
+        monkeypatch.setattr(precision, "pinnable_bytes", lambda: int(ram * 2**30))
         gpu = Gpu("nvidia", arch, "the GPU") if arch else Gpu("cpu", "", "CPU")
         monkeypatch.setattr(precision, "describe", lambda _: gpu)
         (tmp_path / "config.json").write_text(json.dumps(RELEASES[release] | config))
@@ -50,6 +52,48 @@ def test_a_refusal_names_a_precision_or_a_model_that_fits(planned):
         with pytest.raises(FoveaError, match=f"{name}-Instruct fits"):
             planned("Qwen3-VL-30B-A3B", gib)
         assert planned(name, gib).precision == "int4"
+
+
+def test_what_fits_is_never_offloaded(planned):
+    assert not any(planned("Qwen3-VL-8B", gib, ram=64).offload.weights for gib in (23.3, 7.3, 6.35))
+
+
+def test_experts_go_to_the_host_first_and_other_layers_after_them(planned):
+    near, short, tight = (planned("Qwen3-VL-30B-A3B", gib, ram=64) for gib in (17.3, 11.3, 3))
+    assert (near.precision, near.bits["lm_head.weight"]) == ("int4", 8)
+    assert 2**31 < near.offload.expert_bytes < 2**32 and not near.offload.layer_bytes
+    assert len(short.offload.weights) == 2 * 48 and not short.offload.layer_bytes
+    assert tight.offload.weights > short.offload.weights and tight.needs <= 3 * 2**30
+    assert "15.5 GiB of its weights stay in host memory" in short.notes[1] and "8B-Instruct would fit" in short.notes[1]
+
+
+def test_a_dense_model_gives_up_no_more_than_it_must(planned):
+    chosen = planned("gemma-4-31B", 15.3, ram=64)
+    assert 0 <= chosen.spare_bytes < chosen.offload.staging_bytes and "Every token reads" in chosen.notes[1]
+
+
+def test_little_pinned_memory_leaves_more_experts_on_the_gpu_and_less_is_refused(planned):
+    chosen = planned("Qwen3-VL-30B-A3B", 11.3, ram=12.8)
+    assert 12.4 < chosen.host_bytes / 2**30 <= 12.8 and not chosen.offload.layer_bytes
+    with pytest.raises(
+        FoveaError, match=r"rest would take 7\.\d GiB of pinned host memory, and 6\.4.*8B-Instruct fits"
+    ):
+        planned("Qwen3-VL-30B-A3B", 11.3, ram=6.4)
+
+
+def test_only_the_smallest_precision_is_offloaded(planned):
+    assert planned("Qwen3-VL-30B-A3B", 11.3, "int4", ram=64).offload.weights
+    with pytest.raises(FoveaError, match="Set precision to auto, which keeps part of it in host memory"):
+        planned("Qwen3-VL-30B-A3B", 11.3, "int8", ram=64)
+    with pytest.raises(FoveaError, match="smaller model"):
+        planned("Qwen3-VL-30B-A3B", 11.3, arch="", ram=64)
+
+
+@pytest.mark.parametrize(("platform", "free", "expected"), [("linux", 28, 26), ("win32", 28, 12.8), ("win32", 8, 6)])
+def test_pinned_memory_is_bounded_by_free_ram_and_by_windows(monkeypatch, platform, free, expected):
+    monkeypatch.setattr(pinned, "sys", SimpleNamespace(platform=platform))
+    monkeypatch.setattr(pinned.psutil, "virtual_memory", lambda: SimpleNamespace(total=32 << 30, available=free << 30))
+    assert pinned.pinnable_bytes() / 2**30 == pytest.approx(expected)
 
 
 def test_a_gpu_without_bf16_gets_a_safe_type(planned):

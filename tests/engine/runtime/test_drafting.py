@@ -5,7 +5,8 @@ import random
 import numpy as np
 import pytest
 
-from fovea_vlm.engine.runtime.draft_length import Costs, DraftLength
+from fovea_vlm.engine.runtime.draft_costs import Timings
+from fovea_vlm.engine.runtime.draft_length import DraftLength
 from fovea_vlm.engine.runtime.lookup import Lookup
 
 CHEAP = {1: 1.05, 3: 1.2, 7: 1.5}  # steps that a check takes, by drafted tokens
@@ -53,22 +54,22 @@ def speed_up(is_right, checks, token_cost, costs, tokens=256):
 @pytest.mark.parametrize("token_cost", [0, 0.1, 0.6])
 @pytest.mark.parametrize("checks", [CHEAP, DEAR])
 def test_a_drafter_that_is_always_wrong_costs_at_most_five_percent(checks, token_cost):
-    costs = Costs()
+    costs = Timings()
     first, *later = (speed_up(lambda _: False, checks, token_cost, costs) for _ in range(3))
     assert 0.95 <= first < 1 and min(later) >= 0.95  # the first knows no cost yet, and has to try
 
 
 @pytest.mark.parametrize("checks", [CHEAP, DEAR])
 def test_a_drafter_that_is_always_right_drafts_the_most(checks):
-    assert speed_up(lambda _: True, checks, 0, Costs()) > 0.85 * 8 / checks[7]
+    assert speed_up(lambda _: True, checks, 0, Timings()) > 0.85 * 8 / checks[7]
 
 
 def test_drafting_starts_again_when_drafts_get_better():
-    assert speed_up(lambda place: place > 100, CHEAP, 0, Costs(), tokens=500) > 2
+    assert speed_up(lambda place: place > 100, CHEAP, 0, Timings(), tokens=500) > 2
 
 
 def test_middling_drafts_are_used_only_where_checks_are_cheap():
     dice = random.Random(0)
     right = [dice.random() < 0.5 for _ in range(3000)]
-    assert speed_up(right.__getitem__, CHEAP, 0, Costs(), tokens=2000) > 1.4
-    assert speed_up(right.__getitem__, DEAR, 0, Costs(), tokens=2000) > 0.95
+    assert speed_up(right.__getitem__, CHEAP, 0, Timings(), tokens=2000) > 1.4
+    assert speed_up(right.__getitem__, DEAR, 0, Timings(), tokens=2000) > 0.95

@@ -159,7 +159,7 @@ def test_the_head_is_read_from_a_text_encoder(tmp_path):
 
 def test_the_head_takes_memory_only_where_it_would_draft(tmp_path):
     folder = with_head(tiny_checkpoint("qwen3_5"), tmp_path / "model")
-    for options in ({"speculation": "off"}, {"precision": "bf16"}, {"decoder": "stock"}):
+    for options in ({"speculation": "off"}, {"decoder": "stock"}):
         assert "head" not in vars(loaded(folder, **options).weights)
     assert loaded(folder, precision="int4").weights.head.precision == "int4"
     assert loaded(tiny_checkpoint("qwen3_5")).weights.head is None

@@ -4,14 +4,16 @@ import gc
 import random
 from contextlib import nullcontext
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
 
 from fovea_vlm import Request, load
 from fovea_vlm.engine.decoder.lookahead import Lookahead
-from fovea_vlm.engine.runtime.draft_choice import obstacle, wants_draft
+from fovea_vlm.engine.runtime import speculation
 from fovea_vlm.engine.runtime.draft_model import DraftModel
+from fovea_vlm.engine.runtime.runner import Runner
 from fovea_vlm.engine.vlm import Vlm
 from fovea_vlm.errors import FoveaError
 from workbench.checkpoints import FAMILIES, TEXT_ONLY, tiny_checkpoint
@@ -229,21 +231,52 @@ def test_a_wrong_draft_that_overflows_does_not_spoil_the_answer():
 def test_what_cannot_draft_is_refused_with_its_cure():
     with pytest.raises(FoveaError, match=r"another vocabulary.*same family"):
         loaded("qwen3", draft_model=tiny_checkpoint("gemma3"))
-    with pytest.raises(FoveaError, match=r"16 bits.*precision to fp32"):
-        Vlm(loaded("qwen3", precision="bf16").weights, draft=loaded("qwen3").weights)
-    with pytest.raises(FoveaError, match=r"16 bits.*precision to fp32"):  # before either is looked for
-        load("no such model", device="cpu", precision="fp16", draft_model="no such model")
     with pytest.raises(FoveaError, match="auto, off"):
         loaded("qwen3", speculation="on")
-    with pytest.raises(FoveaError, match=r"only on the CPU.*draft_model to none"):
-        wants_draft("a/b", "auto", torch.device("cuda"), "bf16")
     assert loaded("qwen3", speculation="off", draft_model="no such model").draft is None
     assert loaded("qwen3", draft_model=None).draft is None
     with pytest.raises(FoveaError, match=r"draft_model cannot be loaded.*no such model"):
         loaded("qwen3", draft_model="no such model")
 
 
-def test_nothing_is_drafted_in_16_bits_or_on_a_gpu():
-    with drafting_with(Scripted([0] * 99, WRONG["right"])), always_drafting(3):
-        assert tokens_of(loaded("qwen3", precision="bf16"), TEXT)[1]["speculation"] == NOTHING
-    assert obstacle(torch.device("cuda"), torch.float32)
+def test_a_draft_model_has_to_fit_beside_the_model():
+    weights = loaded("qwen3").weights
+    with patch.object(weights, "spare_bytes", 2**20), pytest.raises(FoveaError, match=r"beside the model.*room for 0"):
+        loaded("qwen3", draft_model=tiny_checkpoint("qwen2"))
+
+
+def drafts_by_clock(vlm, request, script, seconds_of_a_check, monkeypatch):
+    """A plain step takes a second, and nothing else but a check takes any time."""
+    now = [0.0]
+
+    def taking(seconds, work):
+        def timed(*given):
+            now[0] += seconds
+            return work(*given)
+
+        return timed
+
+    with monkeypatch.context() as patched, drafting_with(script):
+        patched.setattr(speculation, "perf_counter", lambda: now[0])
+        patched.setattr(speculation, "_TIMINGS", {})
+        patched.setattr(Runner, "step", taking(1, Runner.step))
+        patched.setattr(Lookahead, "run", taking(seconds_of_a_check, Lookahead.run))
+        return tokens_of(vlm, request)[1]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_only_in_fp32_does_the_clock_decide_where_drafts_fall(precision, monkeypatch):
+    vlm, request = loaded("qwen3", precision=precision), replace(TEXT, max_tokens=48)
+    script = Scripted(plain(vlm, request), WRONG["right"])
+    monkeypatch.setattr(speculation, "_MOST_LOST", 10**6)
+    quick, slow = (drafts_by_clock(vlm, request, script, each, monkeypatch)["speculation"] for each in (1, 50))
+    assert quick["drafted"] and (quick == slow) == (precision == "bf16")
+
+
+def test_in_16_bits_a_drafter_that_loses_much_time_is_stopped_with_a_note(monkeypatch):
+    vlm, request = loaded("qwen3", precision="bf16"), replace(TEXT, max_tokens=48)
+    script = Scripted(plain(vlm, request), WRONG["right"])
+    with always_drafting(3):
+        quick, slow = (drafts_by_clock(vlm, request, script, each, monkeypatch) for each in (1, 50))
+    assert [any("made it slower" in note for note in each["notes"]) for each in (quick, slow)] == [False, True]
+    assert slow["speculation"]["drafted"] == 9 < quick["speculation"]["drafted"]
