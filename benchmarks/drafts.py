@@ -30,6 +30,8 @@ def against_plain(vlm: Any, request: Any, drafting: Callable[[], Any] = nullcont
     from workbench.drafting import tokens_of
 
     expected, ratios, reports, same = plain_tokens(vlm, request), [], [], True
+    with drafting():  # compiles and captures
+        tokens_of(vlm, request)
     for _ in range(_PAIRS):
         started = perf_counter()
         plain_tokens(vlm, request)
@@ -56,7 +58,7 @@ def useless_against_plain(vlm: Any, request: Any) -> dict[str, Any]:
 def check_over_step(vlm: Any, request: Any, drafted: int = 4) -> float:
     """A whole round with its draws, where every draft is right, over a plain step."""
     from fovea_vlm.engine.runtime.scheduler import Scheduler
-    from workbench.drafting import Scripted, always_drafting, drafting_with, tokens_of
+    from workbench.drafting import Scripted, always_drafting, drafting_with, saying, tokens_of
 
     def typical_step(*lengths: int) -> float:
         began: list[float] = []
@@ -66,9 +68,14 @@ def check_over_step(vlm: Any, request: Any, drafted: int = 4) -> float:
             began.append(perf_counter())
             step(scheduler)
 
-        with drafting_with(right), always_drafting(*lengths), patch.object(Scheduler, "_step", timed):
+        with (
+            drafting_with(right),
+            saying(right.tokens),
+            always_drafting(*lengths),
+            patch.object(Scheduler, "_step", timed),
+        ):
             counts = tokens_of(vlm, request)[1]["speculation"]
-        if lengths != (0,) and counts["drafted"] < request.max_tokens / 2:
+        if lengths != (0,) and counts["accepted"] < request.max_tokens / 2:
             raise SystemExit(f"Too little was drafted: {counts}")
         return median(later - earlier for earlier, later in pairwise(began))
 

@@ -13,9 +13,9 @@ import torch
 from batch_group import caption_images
 from subject import CAPTION, GPU, MAIN_MODEL, answer, check, decoding, first_token
 
+from fovea_vlm.engine.loading import streaming
 from fovea_vlm.engine.loading.load import load_weights
 from fovea_vlm.engine.loading.pinned import host_memory
-from fovea_vlm.engine.loading.transformers_folder import TransformersFolder
 from fovea_vlm.engine.vlm import Vlm
 from workbench.ballast import all_but
 from workbench.checkpoints import full_size_checkpoint
@@ -45,9 +45,10 @@ def pinned_bandwidth() -> float:
 def loaded(folder: Path, capacity: int | None) -> tuple[Vlm, float]:
     gc.collect()
     started = perf_counter()
-    with drawing_experts(TransformersFolder, GPU):
+    with drawing_experts(streaming):
         weights = load_weights(folder, name=folder.name, precision="int4", device=GPU, capacity=capacity)
     weights.reserved_bytes = _RESERVE
+    print(f"  Loaded in {perf_counter() - started:.0f} s: {weights.notes}", flush=True)
     return Vlm(weights, speculation="off"), perf_counter() - started
 
 

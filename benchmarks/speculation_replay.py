@@ -23,13 +23,13 @@ def replayed_lookup(device: Any, config: dict[str, Any] = SMOLLM2_360M) -> dict[
     import torch
 
     from fovea_vlm import Request
-    from fovea_vlm.engine.decoder.sampler import Sampler
     from fovea_vlm.engine.loading.weights import Weights
     from fovea_vlm.engine.vlm import Vlm
     from workbench.checkpoints.build import assemble
     from workbench.checkpoints.processors import processor_for
     from workbench.checkpoints.templates import chat_template
     from workbench.checkpoints.vocabulary import stand_in_tokenizer
+    from workbench.drafting import saying
 
     tokenizer = stand_in_tokenizer("qwen2", config["vocab_size"] - 256)
     model, record = assemble(config, tokenizer, config["vocab_size"], device), json.loads(RECORD.read_bytes())
@@ -39,17 +39,12 @@ def replayed_lookup(device: Any, config: dict[str, Any] = SMOLLM2_360M) -> dict[
     words = {token: 1000 + rank for rank, token in enumerate(sorted({*record["prompt"], *record["answer"]}))}
     prompt, answer = ([words[token] for token in record[part]] for part in ("prompt", "answer"))
     request = Request("Hi", sampling="greedy", max_tokens=len(answer))
-    built, draw = vlm.prompter.build(request, compact=True), Sampler.draw
+    built = vlm.prompter.build(request, compact=True)
 
     def recorded_prompt(*_: Any, **__: Any) -> Any:
         return replace(built, inputs={"input_ids": torch.tensor([prompt])}, tokens=len(prompt), system_tokens=0)
 
-    def recorded_draw(sampler: Sampler, logits: torch.Tensor, rows: Any) -> torch.Tensor:
-        for row, (position, _) in rows.items():
-            logits[row, answer[position]].fill_(1e3)
-        return draw(sampler, logits, rows)
-
-    with patch.object(vlm.prompter, "build", recorded_prompt), patch.object(Sampler, "draw", recorded_draw):
+    with patch.object(vlm.prompter, "build", recorded_prompt), saying(answer):
         if plain_tokens(vlm, request) != answer:
             raise SystemExit("The model did not repeat the recorded answer")
         return against_plain(vlm, request)

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from ...kernels.formats.matrix import Matrix
 from ...kernels.profiles.gpu import Gpu
 from ..decoder.layers import Decoder
+from ..decoder.lookahead import MOST_TOKENS
 from ..loading.weights import Weights
 
 _BUS = 25e9  # bytes a second over PCIe 4
@@ -56,11 +57,11 @@ class Estimates:
             fetched = matrix.on_host * (1 if share == 1 else _MISSED)
             self._reads[share] += matrix.nbytes * (1 / self._bandwidth + fetched / _BUS)
         self._tokens = defaultdict[Hashable, float](float)
-        self.step_seconds = self._seconds(1)
+        self.step_seconds = max(self._seconds(1), _ROUND_SECONDS)  # the host launches no faster
+        self._checks = [self._check_seconds(drafted) / self.step_seconds for drafted in range(MOST_TOKENS)]
 
     def check(self, drafted: int) -> float:
-        slower = 1.1 if self._gpu.vendor in ("nvidia", "amd") else 1.4 + 0.1 * drafted
-        return (slower * self._seconds(1 + drafted) + _ROUND_SECONDS) / self.step_seconds
+        return self._checks[drafted]
 
     def token(self, drafter: Hashable) -> float:
         return self._tokens[drafter]
@@ -72,6 +73,11 @@ class Estimates:
         read = companion.nbytes + (0 if companion.family.is_assistant else self._head.nbytes)
         launches = _EAGER_LAYER_SECONDS * companion.model.config.get_text_config().num_hidden_layers
         self._tokens[drafter] = (read / self._bandwidth + launches) / self.step_seconds
+
+    def _check_seconds(self, drafted: int) -> float:
+        """Only NVIDIA's GPUs multiply a few tokens nearly as fast as one."""
+        slower = 1.1 if self._gpu.sm >= 80 else 1.4 + 0.05 * drafted
+        return slower * self._seconds(1 + drafted) + _ROUND_SECONDS
 
     def _seconds(self, tokens: int) -> float:
         reading = sum(seconds * (1 - (1 - share) ** tokens) for share, seconds in self._reads.items())

@@ -24,7 +24,10 @@ from ..decoder.step import HeadShape
 from ..decoder.token_list import AnswerToken, Chunk
 from ..loading.weights import Weights, tokenizer_of
 
-_TEXT = "A grey cat sleeps on the warm windowsill, while two small birds quarrel outside in the old apple tree"
+_TEXT = (
+    "A grey cat sleeps on the warm windowsill, while two small birds quarrel outside in the old apple tree "
+    "by a red barn"
+)
 _TOKENS, _STEPS = 24, 4
 _FARTHEST = 8192  # the tokens' positions are spread this far, since RoPE scaling acts on long distances
 # The error allowed, as a share of what a layer adds to the stream. On SmolLM2 and SmolVLM, plain bf16 layers are
@@ -79,7 +82,7 @@ def errors(weights: Weights, decoder: Decoder, attend: Mapping[HeadShape, Operat
     state = DecodeState(decoder, weights.kernels, attend, rows=1, capacity=256, tokens=_TOKENS, reach=_FARTHEST)
     state.captures_prompts = False
     ours, our_logits = torch.empty_like(streams[1:]), torch.empty_like(logits)
-    edges = [0, count // 2, *range(count - _STEPS, count + 1)]  # two chunks of a prompt, then an answer
+    edges = [0, (count - _STEPS) // 2, *range(count - _STEPS, count + 1)]  # two chunks of a prompt, then an answer
     for start, stop in pairwise(edges):
         own, is_answer = slice(start, stop), start >= count - _STEPS
         answers = [AnswerToken(0, start, positions[0, start])] if is_answer else []

@@ -25,6 +25,13 @@ class GemmTile(NamedTuple):
     lines: int = 0  # of 128 bytes in each row, that are fetched before the input is there
 
 
+class ThinTile(NamedTuple):
+    tiles: int  # of 16 rows
+    warps: int  # side by side in a row, each with 128 columns at a time
+    ahead: int  # bytes of each row that are fetched before the input is there
+
+
+THIN_TOKENS = 8
 _LARGE, _SMALL = GemmTile(128, 256, 128, 3, 8), GemmTile(64, 64, 128, 6)  # for fp8 inputs on datacentre GPUs
 
 
@@ -64,6 +71,14 @@ def _coded_gemv(matrix: Matrix) -> tuple[int, int]:
     if runs > 192:
         return 4, 128
     return 4, 64 if runs % 64 == 0 and matrix.rows <= 8192 else 32
+
+
+def is_thin(tokens: int, activation_bytes: int, matrix: Matrix, gpu: Gpu) -> bool:
+    return tokens <= THIN_TOKENS and gpu.sm >= 80 and activation_bytes == 2 and matrix.columns % RUN == 0
+
+
+def thin_tile(matrix: Matrix, gpu: Gpu) -> ThinTile:
+    return ThinTile(2, 8, 2048) if matrix.bits else ThinTile(1, 8, 1024)
 
 
 def gemm_tiles(matrix: Matrix, activation_bytes: int, gpu: Gpu) -> tuple[GemmTile, GemmTile]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..formats.layouts import Format
 from ..formats.matrix import Matrix
 from ..profiles.gpu import describe
+from ..profiles.matmul_tiles import is_thin
 from ..reference import linear as reference
 from ..reference.activation import Activation
 from .activation import gated
@@ -17,6 +18,7 @@ from .gemm import gemm
 from .gemv import gemv, stored_values
 from .launcher import Launcher
 from .rounded_gemm import rounded_gemm
+from .thin_gemm import thin_gemm
 from .tiles import tile_columns, weight_tile
 
 _ROOM = 96 << 20  # bytes for unpacked weights or rounded inputs: one projection of an 8B model's MLP
@@ -34,6 +36,8 @@ def linear(x: Tensor, matrix: Matrix, out: Tensor) -> None:
         linear(torch.index_select(x, 1, matrix.order, out=reordered), replace(matrix, order=None), out)
     elif len(x) == 1:
         gemv(x, matrix, None, None, out)
+    elif is_thin(len(x), x.element_size(), matrix, describe(x.device)):
+        thin_gemm(x, matrix, None, out)
     elif matrix.scales is None:
         reference.linear(x, matrix, out)  # cuBLAS
     elif len(x) <= reference.FEW_TOKENS and not reference.rounds(x, matrix):
@@ -53,8 +57,11 @@ def _unpacked_gemm(x: Tensor, matrix: Matrix, room: Tensor, out: Tensor) -> None
 
 
 def gated_linear(x: Tensor, matrix: Matrix, activation: Activation, scratch: Tensor, out: Tensor) -> None:
-    if len(x) == 1 and matrix.below is None and matrix.order is None:
+    is_plain = matrix.below is None and matrix.order is None
+    if is_plain and len(x) == 1:
         gemv(x, matrix.fetched(x.device), activation, None, out)
+    elif is_plain and is_thin(len(x), x.element_size(), matrix, describe(x.device)):
+        thin_gemm(x, matrix.fetched(x.device), activation, out)
     else:
         linear(x, matrix, scratch)
         gate, up = scratch.chunk(2, dim=1)

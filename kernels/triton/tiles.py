@@ -11,8 +11,8 @@ from triton.language.target_info import is_cuda
 
 from ..formats.layouts import TABLES
 
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-_ONCE = tl.constexpr("evict_first")  # weights are read once a token, and should not push activations out of the cache
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+ONCE = tl.constexpr("evict_first")  # weights are read once a token, and should not push activations out of the cache
 
 
 def _table_bytes(name: str, unit: float, bias: int, byte: int) -> tl.constexpr:
@@ -52,7 +52,40 @@ def _words(
     SHARED: tl.constexpr,
     SHIFT: tl.constexpr,
 ) -> tl.tensor:
-    """(ROWS, RUNS, WIDTH) words of the rows at `starts`. `SHARED` runs have theirs in common, `SHIFT` bits apart."""
+    """(ROWS, RUNS, WIDTH) words of the rows at `starts`. `SHARED` runs have theirs in common, `SHIFT` bits apart.
+
+    With one run, `first` has an entry for each row.
+    """
+    if RUNS == 1:
+        return _own_words(stored.to(tl.pointer_type(tl.int32)) + starts, first, runs, WIDTH, SHARED, SHIFT)
+    else:
+        return _shared_words(stored, starts, first, runs, RUNS, TILED, WIDTH, SHARED, SHIFT)
+
+
+@triton.jit
+def _own_words(
+    rows: tl.tensor, run: tl.tensor, runs: tl.tensor, WIDTH: tl.constexpr, SHARED: tl.constexpr, SHIFT: tl.constexpr
+) -> tl.tensor:
+    place = rows + tl.minimum(run, runs - 1) // SHARED * WIDTH
+    if WIDTH > 1:
+        words = tl.load(place[:, None] + tl.arange(0, WIDTH)[None, :], eviction_policy=ONCE)
+    else:
+        words = tl.load(place)[:, None]
+    return tl.reshape(words >> (run % SHARED * SHIFT)[:, None], (rows.shape[0], 1, WIDTH))
+
+
+@triton.jit
+def _shared_words(
+    stored: tl.tensor,
+    starts: tl.tensor,
+    first: tl.tensor,
+    runs: tl.tensor,
+    RUNS: tl.constexpr,
+    TILED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SHARED: tl.constexpr,
+    SHIFT: tl.constexpr,
+) -> tl.tensor:
     ROWS: tl.constexpr = starts.shape[0]
     COPIES: tl.constexpr = (SHARED if SHARED < RUNS else RUNS // 2) if TILED else 1  # see `tile_columns`
     tl.static_assert(not TILED or SHIFT == 0 or SHARED < RUNS)
@@ -63,7 +96,7 @@ def _words(
     stored = stored.to(tl.pointer_type(tl.int32))
     if WIDTH > 1:
         place = tl.max_contiguous(tl.multiple_of(place, WIDTH), WIDTH)
-        words = tl.load(stored + starts[:, None] + place[None, :], eviction_policy=None if TILED else _ONCE)
+        words = tl.load(stored + starts[:, None] + place[None, :], eviction_policy=None if TILED else ONCE)
     elif TILED:
         words = tl.load(stored + starts[:, None] + place[None, :])
     else:
@@ -96,7 +129,7 @@ def _looked_up(word: tl.tensor, TABLE: tl.constexpr) -> tuple[tl.tensor, tl.tens
     """The entries of each byte's low nibble, and of its high one. Registers hold the table: loading is slower."""
     a, b = tl.full((), TABLE[0], tl.int32), tl.full((), TABLE[1], tl.int32)
     c, d = tl.full((), TABLE[2], tl.int32), tl.full((), TABLE[3], tl.int32)
-    if is_cuda() and not _INTERPRETED:
+    if is_cuda() and not INTERPRETED:
         within, which = word & 0x77777777, word >> 1 & 0x44444444 | 0x32103210
         first = _permute(_permute(a, b, within), _permute(c, d, within), which)
         second = _permute(_permute(a, b, within >> 16), _permute(c, d, within >> 16), which >> 16)
@@ -229,7 +262,7 @@ def _paired_assembly(bits: int, bfloat: bool) -> str:
 
 
 @triton.jit
-def _decoded(
+def decoded(
     pairs: tl.tensor, step: tl.tensor, zero: tl.tensor, LAYOUT: tl.constexpr, DTYPE: tl.constexpr, PAIRED: tl.constexpr
 ) -> tl.tensor:
     """(ROWS, RUNS, 4, 2) weights."""
@@ -303,12 +336,12 @@ def weight_tile(
         pairs = code_pairs(values, row, first, runs, LAYOUT, BLOCK // 32, True)
         steps, zeros = step_and_zero(scales, row, first, runs, LAYOUT, BLOCK // 32, True)
         even = tl.join(
-            _decoded(pairs[0], steps[0], zeros[0], LAYOUT, DTYPE, PAIRED),
-            _decoded(pairs[2], steps[1], zeros[1], LAYOUT, DTYPE, PAIRED),
+            decoded(pairs[0], steps[0], zeros[0], LAYOUT, DTYPE, PAIRED),
+            decoded(pairs[2], steps[1], zeros[1], LAYOUT, DTYPE, PAIRED),
         )
         odd = tl.join(
-            _decoded(pairs[1], steps[0], zeros[0], LAYOUT, DTYPE, PAIRED),
-            _decoded(pairs[3], steps[1], zeros[1], LAYOUT, DTYPE, PAIRED),
+            decoded(pairs[1], steps[0], zeros[0], LAYOUT, DTYPE, PAIRED),
+            decoded(pairs[3], steps[1], zeros[1], LAYOUT, DTYPE, PAIRED),
         )
         weights = tl.reshape(tl.join(even, odd), (ROWS, 2, BLOCK // 64, 8, 4))
         weights = tl.reshape(tl.permute(weights, (0, 4, 2, 1, 3)), (ROWS, BLOCK))

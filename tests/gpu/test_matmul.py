@@ -16,7 +16,14 @@ from fovea_vlm.kernels.reference.experts import experts, route, scratch_for
 from fovea_vlm.kernels.reference.linear import linear
 from fovea_vlm.kernels.samples import makers
 from fovea_vlm.kernels.samples.matmul import random_matrix
-from workbench.matmul_cases import check_experts, check_joined, check_linear, check_rounded_inputs, check_routing_of_nan
+from workbench.matmul_cases import (
+    check_experts,
+    check_joined,
+    check_linear,
+    check_rounded_inputs,
+    check_routing_of_nan,
+    check_thin,
+)
 
 pytestmark = pytest.mark.gpu
 GPU = torch.device("cuda", 0)
@@ -26,7 +33,7 @@ OWN = ["dense", "int8", "int4"]
 @pytest.mark.parametrize("format", OWN)
 @pytest.mark.parametrize(("rows", "columns"), [(4096, 12288), (4224, 2816), (1, 333)])
 def test_linear_layers_equal_float64(format, rows, columns):
-    for tokens in (1, 3, 70, 200):
+    for tokens in (1, 3, 12, 70, 200):
         check_linear("triton", GPU, torch.bfloat16, format, tokens=tokens, rows=rows, columns=columns)
 
 
@@ -35,6 +42,12 @@ def test_every_format_equals_float64(format):
     dtype = torch.float16 if format in ("Q4_0", "Q5_K") else torch.bfloat16
     for tokens in (1, 3, 70):
         check_linear("triton", GPU, dtype, format, tokens=tokens, rows=201, columns=1280)
+
+
+@pytest.mark.parametrize("format", ["dense", "int8", "fp8_block", "int4", "Q6_K"])
+def test_a_few_tokens_equal_float64_and_stay_apart(format):
+    for dtype, tokens in ((torch.bfloat16, 8), (torch.float16, 2)):
+        check_thin(GPU, dtype, format, tokens=tokens, rows=4110, columns=2816 if format == "Q6_K" else 2848)
 
 
 def test_a_matrix_too_large_to_unpack_whole_equals_float64():
@@ -67,7 +80,7 @@ def test_the_reference_experts_equal_float64(tokens):
 
 
 @pytest.mark.parametrize("format", ["int4", "fp8"])
-@pytest.mark.parametrize("tokens", [1, 5, 100, 700])
+@pytest.mark.parametrize("tokens", [1, 5, 12, 100, 700])
 def test_a_graph_allocates_nothing_and_repeats_exactly(format, tokens):
     """Each product feeds the next, so a kernel that read its input too early would show."""
     random, blank = makers(GPU, torch.bfloat16)

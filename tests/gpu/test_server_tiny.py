@@ -30,7 +30,9 @@ def test_a_draft_model_and_a_head_leave_the_gpu_and_come_back_with_the_model(ser
         texts = []
         for seed in range(2):
             flow = Flow(server)
-            asked = flow.ask(flow.add("FoveaLoadModel", model="headed", draft_model=draft_model), seed=seed)
+            asked = flow.ask(
+                flow.add("FoveaLoadModel", model="headed", draft_model=draft_model), prompt="Hi", seed=seed
+            )
             flow.run()
             assert server.ask("/neighbour/memory")["loaded"] == 2 and flow.report(asked)["graph"]
             assert freed(server, forget=False)["vram"] < 96 * MIB  # cuBLAS's workspaces

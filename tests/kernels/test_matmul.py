@@ -14,7 +14,14 @@ from fovea_vlm.kernels.reference.experts import route
 from fovea_vlm.kernels.samples.matmul import random_matrix
 from workbench.cross_compile import compile_for, cross_compiled, gpu_named
 from workbench.interpreter import interpreted
-from workbench.matmul_cases import check_experts, check_joined, check_linear, check_rounded_inputs, check_routing_of_nan
+from workbench.matmul_cases import (
+    check_experts,
+    check_joined,
+    check_linear,
+    check_rounded_inputs,
+    check_routing_of_nan,
+    check_thin,
+)
 
 CPU = torch.device("cpu")
 FORMATS = pytest.mark.parametrize("format", ["dense", "int8", "int4"])
@@ -116,6 +123,14 @@ def test_every_format_has_a_tile_loader(format):
     check_linear("triton", CPU, torch.bfloat16, format, tokens=2, rows=3, columns=columns)
 
 
+@pytest.mark.parametrize("format", ["dense", "int8", "int4", *OTHER_FORMATS])
+@pytest.mark.xdist_group("interpreter")
+@interpreted
+def test_every_format_for_a_few_tokens(format):
+    columns = 1280 if LAYOUTS[format].scales.startswith("k_") else 1184
+    check_thin(CPU, torch.float16, format, tokens=5, rows=38, columns=columns)
+
+
 @pytest.mark.xdist_group("interpreter")
 @interpreted
 def test_columns_are_split_among_programs():
@@ -192,7 +207,7 @@ def test_small_tiles_take_a_last_wave_that_would_be_mostly_idle(rows, tokens, ed
 def compiled(arch, format, tokens, dtype=torch.bfloat16):
     from fovea_vlm.kernels.triton.linear import linear
 
-    matrix = replace(random_matrix(format, gaussian(64, 1024)), rounds_inputs=True)
+    matrix = replace(random_matrix(format, gaussian(64, 1024).to(dtype)), rounds_inputs=True)
     x, out = (torch.zeros(tokens, width, dtype=dtype) for width in (1024, 64))
     binaries = compile_for(arch, linear, x, matrix, out)
     for binary in binaries:
@@ -207,9 +222,28 @@ def compiled(arch, format, tokens, dtype=torch.bfloat16):
 )
 @cross_compiled
 def test_codes_reach_the_tensor_cores_without_being_stored_unpacked(arch, format, release):
-    few, _ = compiled(arch, format, 2)
+    few, _ = compiled(arch, format, 9)
     assert "HMMA" in few.sass and "HFMA2" in few.sass and not few.spilled_bytes
     assert few.sass.count(" STS") < 20  # those of the epilogue. Unpacked weights would add 64
+
+
+@pytest.mark.xdist_group("cross_compile")
+@pytest.mark.parametrize(
+    ("arch", "format", "release"),
+    [
+        *[("sm_86", "Q4_K", "oldest"), ("sm_120", "Q8_0", "installed"), ("sm_89", "dense", "installed")],
+        *(
+            pytest.param(arch, format, release, marks=pytest.mark.full)
+            for arch, release in (("sm_90", "oldest"), ("sm_86", "installed"))
+            for format in ("int8", "int4", *OTHER_FORMATS)
+        ),
+    ],
+)
+@cross_compiled
+def test_a_few_tokens_multiply_in_registers_alone(arch, format, release):
+    (thin,) = compiled(arch, format, 5)
+    assert thin.in_loop("HMMA") and not thin.spilled_bytes
+    assert not [line for line in thin.loop if line.startswith(("STS", "LDS", "BAR", "SHFL", "F2F.", "LDG.E.U"))]
 
 
 @pytest.mark.xdist_group("cross_compile")

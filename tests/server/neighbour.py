@@ -138,8 +138,8 @@ def drawn_experts(file):
     pack = next(module for module in sys.modules if module.endswith(".nodes.load_model")).removesuffix(
         ".nodes.load_model"
     )
-    reader = importlib.import_module(f"{pack}.engine.loading.transformers_folder").TransformersFolder
-    runpy.run_path(file)["drawing_experts"](reader, management.get_torch_device()).start()
+    streaming = importlib.import_module(f"{pack}.engine.loading.streaming")
+    runpy.run_path(file)["drawing_experts"](streaming).start()
     return (pack,)
 
 

@@ -7,7 +7,10 @@ from itertools import cycle
 from typing import Any
 from unittest.mock import patch
 
+from torch import Tensor
+
 from fovea_vlm.engine.chat.answer import Answer
+from fovea_vlm.engine.decoder.sampler import Sampler
 from fovea_vlm.engine.request import Request
 from fovea_vlm.engine.runtime.draft_length import DraftLength
 from fovea_vlm.engine.runtime.speculation import Speculation
@@ -42,6 +45,18 @@ def drafting_only(method: str) -> Iterator[None]:
     usual = Speculation.drafters_for
     with patch.object(Speculation, "drafters_for", lambda *given: [d for d in usual(*given) if d.method == method]):
         yield
+
+
+def saying(tokens: Sequence[int]) -> Any:
+    """Every draw gives the token at its place, however a step has rounded. The sampler does its usual work."""
+    draw = Sampler.draw
+
+    def forced(sampler: Sampler, logits: Tensor, rows: Any) -> Tensor:
+        for row, (position, _) in rows.items():
+            logits[row, tokens[position]].fill_(1e3)
+        return draw(sampler, logits, rows)
+
+    return patch.object(Sampler, "draw", forced)
 
 
 def always_drafting(*lengths: int) -> Any:

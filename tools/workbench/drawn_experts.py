@@ -13,7 +13,7 @@ from zlib import crc32
 import torch
 from torch import Tensor
 
-_NARROW = 12  # the width of the experts in the files. No other dimension has this size, or twice it
+_NARROW = 12  # the width of the experts in the files
 
 
 def narrow_checkpoint(config: dict[str, Any], folder: Path, device: torch.device) -> Path:
@@ -34,18 +34,15 @@ def narrow_checkpoint(config: dict[str, Any], folder: Path, device: torch.device
     return folder
 
 
-def drawing_experts(reader: Any, device: torch.device) -> Any:
-    """Patches the class `TransformersFolder`. Each stack has a seed of its own, so every load gives the same model."""
-    read = reader._read
+def drawing_experts(streaming: Any) -> Any:
+    """Patches the loader's module of that name. Each stack has a seed of its own, so every load gives one model."""
+    place = streaming._Placer._place
 
-    def widened(self: Any, key: str) -> Tensor:
-        stored: Tensor = read(self, key)
-        if ".experts." not in key:
-            return stored
-        factor = self.architecture.config.get_text_config().moe_intermediate_size / _NARROW
-        shape = [round(size * factor) if size in (_NARROW, 2 * _NARROW) else size for size in stored.shape]
-        spread = float(stored[0].float().std()) * (factor**-0.5 if "down_proj" in key else 1)
-        generator = torch.Generator(device).manual_seed(crc32(key.encode()))
-        return stored.new_empty(shape, device=device).normal_(0, spread, generator=generator)
+    def widened(placer: Any, name: str, tensor: Tensor) -> Tensor:
+        if ".experts." in name:
+            shape, generator = placer.shapes[name], torch.Generator(placer.device).manual_seed(crc32(name.encode()))
+            spread = float(tensor[0].float().std()) * (_NARROW / shape[-1] if "down_proj" in name else 1) ** 0.5
+            tensor = tensor.new_empty(shape, device=placer.device).normal_(0, spread, generator=generator)
+        return place(placer, name, tensor)
 
-    return patch.object(reader, "_read", widened)
+    return patch.object(streaming._Placer, "_place", widened)

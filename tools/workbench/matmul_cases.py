@@ -65,6 +65,23 @@ def check_linear(
         _assert_close(out, weight)
 
 
+def check_thin(
+    device: torch.device, dtype: torch.dtype, format: Format, *, tokens: int, rows: int, columns: int
+) -> None:
+    """The kernel for a few tokens, whether or not this device would choose it."""
+    make, thin_gemm = _Inputs(device, dtype), _operations("triton", "thin_gemm").thin_gemm
+    x, bias = make.random(tokens, columns), make.random(rows)
+    matrix = replace(make.matrix(format, rows, columns), bias=bias)
+    expected, wide = x.double() @ matrix.dense(torch.float64).T + bias, make.blank(tokens + 1, rows + 3)
+    thin_gemm(x, matrix, None, wide[:-1, 1:-2])
+    _assert_close(wide[:-1, 1:-2], expected)
+    assert wide.isnan().sum() == wide.numel() - expected.numel()
+    x[-1] = torch.nan  # a token spoils no other
+    thin_gemm(x, matrix, "silu", out := make.blank(tokens, rows // 2))
+    _assert_close(out[:-1], _gated(expected)[:-1])
+    assert out[-1].isnan().all()
+
+
 def check_joined(kind: Kind, device: torch.device, dtype: torch.dtype, *, tokens: int, columns: int) -> None:
     """Rows in three formats, of which one has its columns in another order."""
     make, operations = _Inputs(device, dtype), _operations(kind, "linear")

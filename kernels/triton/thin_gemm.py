@@ -1,0 +1,178 @@
+"""Up to eight tokens times a matrix at the speed of one, on NVIDIA's tensor cores.
+
+As in the GEMV, weights go from memory straight to registers, and a program's warps share out the columns. `tl.dot` can
+do neither, so every tensor here has one entry a thread, and the warps multiply through `mma.sync`. Of each 16 rows and
+8 tokens, lane 4 * g + t holds rows g and g + 8, token g, and a quarter t of the columns.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..formats.matrix import Matrix
+from ..profiles.gpu import describe
+from ..profiles.matmul_tiles import thin_tile
+from .activation import activate
+from .gemv import early_launch, stored_values
+from .launcher import take_turn
+from .thread_tiles import thread_columns, thread_weights
+from .tiles import INTERPRETED, prefetch
+
+
+@triton.constexpr_function
+def _mma_assembly(bfloat: bool) -> str:
+    kind = "bf16" if bfloat else "f16"
+    operands = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
+    return f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {operands};"
+
+
+@triton.jit
+def _words(eight: tl.tensor) -> tl.tuple:
+    """Each thread's eight 16-bit values as four words."""
+    low, high = tl.split(tl.reshape(eight.to(tl.uint16, bitcast=True).to(tl.uint32), (eight.shape[0], 2, 2, 2)))
+    even, odd = tl.split(low | high << 16)
+    first, third = tl.split(even)
+    second, fourth = tl.split(odd)
+    return first, second, third, fourth
+
+
+@triton.jit
+def _simulated(weights: tl.tensor, inputs: tl.tensor) -> tl.tuple:
+    WARPS: tl.constexpr = weights.shape[0] // 32
+    rows, tokens = tl.reshape(weights, (WARPS, 8, 1, 32)), tl.reshape(inputs, (WARPS, 1, 8, 32))
+    return tl.split(tl.reshape(tl.sum(rows.to(tl.float32) * tokens.to(tl.float32), axis=3), (WARPS * 32, 2)))
+
+
+@triton.jit
+def _multiply(upper: tl.tensor, lower: tl.tensor, inputs: tl.tensor, sums: tl.tuple) -> tl.tuple:
+    """Each is (THREADS, 8). A lane's four sums are of its upper row with tokens 2t and 2t + 1, then of its lower."""
+    if INTERPRETED:
+        a, b = _simulated(upper, inputs)
+        c, d = _simulated(lower, inputs)
+        sums = sums[0] + a, sums[1] + b, sums[2] + c, sums[3] + d
+    else:
+        ASSEMBLY: tl.constexpr = _mma_assembly(inputs.dtype.is_bf16())
+        above, below, x = _words(upper), _words(lower), _words(inputs)
+        for at in tl.static_range(0, 4, 2):
+            sums = tl.inline_asm_elementwise(
+                ASSEMBLY,
+                "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f",
+                (above[at], below[at], above[at + 1], below[at + 1], x[at], x[at + 1]) + sums,  # noqa: RUF005
+                (tl.float32, tl.float32, tl.float32, tl.float32),
+                False,
+                1,
+            )
+    return sums
+
+
+@triton.jit
+def _output_of(tile: tl.tensor, half: tl.tensor, g: tl.tensor, TILES: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
+    """With an activation, a lane's upper row is a gate's, and its lower the matching up projection's."""
+    return (tl.program_id(0) * TILES + tile) * (8 if GATED else 16) + half * (0 if GATED else 8) + g
+
+
+@triton.jit
+def _row_of(
+    tile: tl.tensor, half: tl.tensor, g: tl.tensor, outputs: tl.tensor, TILES: tl.constexpr, GATED: tl.constexpr
+) -> tl.tensor:
+    row = tl.minimum(_output_of(tile, half, g, TILES, GATED), outputs - 1)
+    return (row + half * outputs if GATED else row).to(tl.int64)
+
+
+@triton.jit
+def _prefetch_rows(stored: tl.tensor, row: tl.tensor, width: tl.tensor, ahead: tl.tensor, LINES: tl.constexpr) -> None:
+    starts = stored.to(tl.pointer_type(tl.uint8)) + row[:, None] * width
+    for first in range(0, tl.minimum(ahead, width), LINES * 128):
+        prefetch(starts + tl.minimum(first + tl.arange(0, LINES) * 128, tl.minimum(ahead, width) - 1)[None, :])
+
+
+@triton.jit(
+    do_not_specialize=["tokens", "outputs", "columns", "out_stride", "row_bytes", "scale_bytes", "ahead"],
+    do_not_specialize_on_alignment=["scales", "bias", "out"],
+)
+def _thin_gemm(
+    x: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    outputs: tl.tensor,
+    columns: tl.tensor,
+    out_stride: tl.tensor,
+    row_bytes: tl.tensor,
+    scale_bytes: tl.tensor,
+    ahead: tl.tensor,
+    LAYOUT: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    TILES: tl.constexpr,
+    WARPS: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    DTYPE: tl.constexpr = out.dtype.element_ty
+    GATED: tl.constexpr = ACTIVATION is not None
+    columns = columns // 32 * 32  # tells the compiler that rows are aligned
+    if not INTERPRETED:
+        index = tl.arange(0, TILES * 16)
+        own = _row_of(index // 16, index // 8 % 2, index % 8, outputs, TILES, GATED)
+        if LAYOUT.group > 0:
+            _prefetch_rows(scales, own, scale_bytes, ahead, 2 * WARPS // TILES)
+        _prefetch_rows(values, own, row_bytes, ahead, 2 * WARPS // TILES)
+    take_turn(EARLY)
+
+    thread = tl.arange(0, WARPS * 32)
+    g, t, zero = thread % 32 // 4, thread % 4, tl.zeros((WARPS * 32,), tl.float32)
+    sums = ((zero, zero, zero, zero),) * TILES
+    for start in range(0, columns, WARPS * 128):
+        first = start + thread // 32 * 128
+        inputs: tl.tuple = ()
+        grown: tl.tuple = ()
+        for part in tl.static_range(4):
+            column = thread_columns(first, t, part, LAYOUT)[:, None] + tl.arange(0, 8)[None, :]
+            wanted = (g < tokens)[:, None] & (column < columns)
+            inputs += (tl.load(x + g[:, None] * columns + column, mask=wanted, other=0.0),)
+        for tile in tl.static_range(TILES):
+            upper_row = _row_of(tile, 0, g, outputs, TILES, GATED)
+            lower_row = _row_of(tile, 1, g, outputs, TILES, GATED)
+            upper = thread_weights(values, scales, upper_row, first, t, columns, LAYOUT, DTYPE)
+            lower = thread_weights(values, scales, lower_row, first, t, columns, LAYOUT, DTYPE)
+            own_sums = sums[tile]
+            for part in tl.static_range(4):
+                own_sums = _multiply(upper[part], lower[part], inputs[part], own_sums)
+            grown += (own_sums,)
+        sums = grown
+
+    lane, half = tl.arange(0, 32)[:, None, None], tl.arange(0, 2)[None, None, :]
+    token = lane % 4 * 2 + tl.arange(0, 2)[None, :, None]
+    for tile in tl.static_range(TILES):
+        a, b, c, d = sums[tile]
+        total = tl.sum(tl.reshape(tl.join(tl.join(a, b), tl.join(c, d)), (WARPS, 32, 2, 2)), axis=0)
+        row = _row_of(tile, half, lane // 4, outputs, TILES, GATED)
+        if LAYOUT.scales == "row":
+            total *= tl.load(scales + row)
+        if bias is not None:
+            total += tl.load(bias + row).to(tl.float32)
+        output = _output_of(tile, 0 if GATED else half, lane // 4, TILES, GATED)
+        if GATED:  # rounded where separate modules would round
+            gate, up = tl.split(total.to(DTYPE).to(tl.float32))
+            total = (activate(gate, ACTIVATION).to(DTYPE).to(tl.float32) * up)[:, :, None]
+        tl.store(out + token * out_stride + output, total.to(DTYPE), mask=(token < tokens) & (output < outputs))
+
+
+def thin_gemm(x: Tensor, matrix: Matrix, activation: str | None, out: Tensor) -> None:
+    gpu = describe(x.device)
+    tile = thin_tile(matrix, gpu)
+    pointers = x, stored_values(matrix, gpu), matrix.scales, matrix.bias, out
+    widths = (0 if part is None else part.nbytes // matrix.rows for part in (matrix.values, matrix.scales))
+    numbers = len(x), out.shape[1], matrix.columns, out.stride(0), *widths, tile.ahead
+    _thin_gemm[(-(-matrix.rows // (16 * tile.tiles)),)](
+        *pointers,
+        *numbers,
+        matrix.layout,
+        activation,
+        tile.tiles,
+        tile.warps,
+        num_warps=tile.warps,
+        num_stages=1,
+        **early_launch(gpu),
+    )

@@ -1,0 +1,69 @@
+"""The tile loaders' weights, dealt out so that each thread has a row and 32 columns of its own."""
+
+import triton
+import triton.language as tl
+
+from .tiles import INTERPRETED, ONCE, code_bits, code_pairs, decoded, plain_floats, small_float, step_and_zero
+
+
+@triton.jit
+def _narrowed(even: tl.tensor, odd: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Joined, and rounded two at a time. Triton's own conversion to bfloat16 runs at an eighth of that rate."""
+    if DTYPE.is_bf16() and not INTERPRETED:
+        operands = even.to(tl.float32), odd.to(tl.float32)
+        both = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,f,f", operands, tl.int32, True, 1)
+        joined = tl.join(both.to(tl.int16), (both >> 16).to(tl.int16)).to(DTYPE, bitcast=True)
+    else:
+        joined = tl.join(even.to(DTYPE), odd.to(DTYPE))
+    return joined
+
+
+@triton.jit
+def thread_columns(first: tl.tensor, quarter: tl.tensor, part: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
+    """Four threads share the 128 columns from `first`, 16 bytes at a time. Where each one's four eights begin."""
+    WIDE: tl.constexpr = 32 if LAYOUT.low > 0 else 16 if LAYOUT.bits > 0 else 8
+    return first + part * 8 // WIDE * 4 * WIDE + quarter * WIDE + part * 8 % WIDE
+
+
+@triton.jit
+def thread_weights(
+    values: tl.tensor,
+    scales: tl.tensor,
+    row: tl.tensor,
+    first: tl.tensor,
+    quarter: tl.tensor,
+    columns: tl.tensor,
+    LAYOUT: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tuple:
+    """Four times (THREADS, 8) weights at `thread_columns`, each thread's of its own row. Else as `weight_tile`."""
+    THREADS: tl.constexpr = row.shape[0]
+    eights: tl.tuple = ()
+    if LAYOUT.low > 0:
+        BITS: tl.constexpr = code_bits(LAYOUT.bits, LAYOUT.table)
+        pairs = code_pairs(values, row, first // 32 + quarter, columns // 32, LAYOUT, 1, False)
+        steps, zeros = step_and_zero(scales, row, first // 32 + quarter, columns // 32, LAYOUT, 1, False)
+        for part in tl.static_range(4):
+            step, zero = steps[part // 2], zeros[part // 2]
+            if BITS <= 6:
+                eight = decoded(pairs[part], step, zero, LAYOUT, DTYPE, not INTERPRETED)
+            else:  # scaled before they are joined, or Triton would spread each thread's over two
+                even, odd = small_float(pairs[part] & (1 << BITS) - 1), small_float(pairs[part] >> 16 & (1 << BITS) - 1)
+                eight = _narrowed(even * step + zero, odd * step + zero, DTYPE)
+            eights += (tl.reshape(eight, (THREADS, 8)),)
+    else:
+        PARTS: tl.constexpr = 2 if LAYOUT.bits > 0 else 1  # in one load
+        for part in tl.static_range(0, 4, PARTS):
+            start = tl.multiple_of(
+                tl.minimum(thread_columns(first, quarter, part, LAYOUT), columns - 8 * PARTS), 8 * PARTS
+            )
+            places = (row * columns + start)[:, None] + tl.arange(0, 8 * PARTS)[None, :]
+            weights = plain_floats(tl.load(values + places, eviction_policy=ONCE))
+            if LAYOUT.group > 0:
+                weights *= tl.load(scales + row * tl.cdiv(columns, LAYOUT.group) + start // LAYOUT.group)[:, None]
+            if PARTS == 1:
+                eights += (weights,)
+            else:
+                even, odd = tl.split(tl.reshape(weights, (THREADS, 8, 2)))
+                eights += tl.split(tl.permute(tl.reshape(_narrowed(even, odd, DTYPE), (THREADS, 2, 8)), (0, 2, 1)))
+    return eights
