@@ -1,10 +1,10 @@
 """Runs a few tokens past the end of row 0, and lets the cache take only those that turn out to be right.
 
 Until then their keys and values wait in the cache's spare slots, and recurrent states advance in a copy. So nothing has
-to be rolled back, not even in a ring.
+to be rolled back, not even in a ring. Between two checks the GPU waits for the host, so that path is kept short.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -17,10 +17,12 @@ from .delta_rule import DeltaRule
 from .graph import Replay
 from .kv_cache import KvCache
 from .state import DecodeState
-from .step import Step
-from .token_list import Chunk
+from .step import Pending, Step
 
 MOST_TOKENS = SPARE_SLOTS
+# The table's lines. A place is how far a token is past the cached ones. Then comes its slot for each window.
+_IDS, _POSITIONS, _ROWS, _CACHED, _PLACES = range(5)
+_EACH = np.arange(MOST_TOKENS)
 
 
 class Lookahead:
@@ -29,49 +31,79 @@ class Lookahead:
         self._recurrent = [layer.mixer for layer in decoder.layers if isinstance(layer.mixer, DeltaRule)]
         self._copy = KvCache(decoder, 1, 0, device)
         self._caches = state.cache.layers | {each.cache: self._copy.layers[each.cache] for each in self._recurrent}
+        self._held = {each.window: state.cache.held(each.window) for each in decoder.attentions}
+        self._table = torch.zeros(_PLACES + 1 + len(self._held), MOST_TOKENS, dtype=torch.int64, device=device)
+        self._ids = [self._table[_IDS, :size] for size in range(MOST_TOKENS + 1)]
+        self._staged = self._blank_table()
         self._live = torch.ones(1, dtype=torch.int64, device=device)
         self._logits = state.logits.new_zeros(MOST_TOKENS, decoder.head.rows)
-        self._pending = 0  # with any padding
-        self.graphs: dict[int, Replay] = {}  # by tokens
-        self._seen: set[int] = set()  # a size is captured when it comes again. Its first run has made the buffers
+        self._pending = self._written = 0  # with any padding; and those of them that lie in the row already
+        # By tokens. Each is captured when it comes a second time: its first run has made the buffers.
+        self.graphs: dict[int, Replay | None] = {}
+        self.replay_graphs: dict[int, Replay | None] = {}
 
     def run(self, cached: int, position: int, ids: Sequence[int]) -> Tensor:
         """The logits after each of `ids`. The row holds `cached` tokens, and the next would be at `position`.
 
         Until `keep`, further calls go on from here, with one token each.
         """
-        state, first = self._state, self._pending
-        size = 1 << (len(ids) - 1).bit_length() if state.captures else len(ids)  # so that four graphs serve all
+        state, first, count, table = self._state, self._pending, len(ids), self._staged.numpy()
+        size = 1 << (count - 1).bit_length() if state.captures else count  # so that four graphs serve all
         assert first + size <= MOST_TOKENS and (size == 1 or not first)
         if not first:
             for copy, own in zip(self._copy.states, state.cache.states, strict=True):
                 copy[0] = own[0]
-        padded = np.arange(size).clip(max=len(ids) - 1)  # no position may pass the end of the RoPE table
-        chunk = Chunk(0, cached, np.array(ids)[padded], (position + first + padded)[None], behind=first)
-        if state.captures and size in self._seen and size not in self.graphs:
-            self._capture(chunk)
-        state.fill(None, size, 0, (), [chunk])
-        self.graphs.get(size, partial(self._forward, size))()
-        self._seen.add(size)
+        table[_IDS], table[_CACHED] = [*ids, *[ids[-1]] * (MOST_TOKENS - count)], cached
+        table[_POSITIONS] = np.minimum(_EACH, count - 1) + (position + first)  # none may pass the RoPE table's end
+        table[_PLACES:] += first
+        self._table.copy_(self._staged, non_blocking=True)
+        state.embed(self._ids[size])
+        if graph := self.graphs.get(size):
+            graph()
+        else:
+            embed = partial(state.embed, self._ids[size])
+            self._run_or_capture(self.graphs, size, self._forward, self._copy.states, embed, self._logits[:size])
+        self._staged = self._blank_table()
         self._pending += size
-        return self._logits[: len(ids)]
+        return self._logits[:count]
+
+    def write_early(self, cached: int, count: int) -> None:
+        """While no ring is full, wrong tokens overwrite nothing. So all can enter it while the GPU is still busy."""
+        if cached + count <= min(self._held.values()):
+            self._state.cache.accept(cached, cached + count)
+            self._written = count
 
     def keep(self, cached: int, count: int) -> None:
         """Let the first `count` pending tokens into the row, and forget the others."""
         cache = self._state.cache
-        cache.accept(cached, cached + count)
+        if not (self._written and count):  # with none kept, zeros replace what was written: it may hold a NaN
+            cache.accept(cached, cached + (count or self._written))
         if count == self._pending:
             for copy, own in zip(self._copy.states, cache.states, strict=True):
                 own[0] = copy[0]
+        elif graph := self.replay_graphs.get(count):
+            graph()
         elif count and self._recurrent:
-            step = replace(self._step(count), caches=cache.layers)
-            for mixer in self._recurrent:
-                mixer.replay(step)
-        self._pending = 0
+            states = [state[0] for state in cache.states]
+            self._run_or_capture(self.replay_graphs, count, self._replay, states, lambda: None, states[-1])
+        self._pending = self._written = 0
+
+    def _blank_table(self) -> Tensor:
+        """A new one each time, since the GPU may not have read the last."""
+        table = torch.zeros(self._table.shape, dtype=torch.int64, pin_memory=self._table.is_cuda)
+        table.numpy()[_PLACES:] = np.array([0, *self._held.values()])[:, None] + _EACH
+        return table
 
     def _step(self, tokens: int) -> Step:
+        _, positions, rows, cached, places, *slots = self._table[:, :tokens]
         return replace(
-            self._state.step(tokens, 0), caches=self._caches, live=self._live, pending=self._state.pending(tokens)
+            self._state.step(tokens, 0),
+            caches=self._caches,
+            positions=positions[:, None].expand(-1, 3),
+            cache_rows=rows,
+            slots=dict(zip(self._held, slots, strict=True)),
+            live=self._live,
+            pending=Pending(cached[:1], places),
         )
 
     def _forward(self, tokens: int) -> None:
@@ -79,14 +111,30 @@ class Lookahead:
         decoder(step)
         decoder.logits(step.run, step.normed, self._logits[:tokens])
 
-    def _capture(self, chunk: Chunk) -> None:
-        tokens, before = len(chunk.ids), [each.clone() for each in self._copy.states]
+    def _replay(self, tokens: int) -> None:
+        step = replace(self._step(tokens), caches=self._state.cache.layers)
+        for mixer in self._recurrent:
+            mixer.replay(step)
 
-        def reset() -> None:
-            self._state.fill(None, tokens, 0, (), [chunk])
-            for copy, saved in zip(self._copy.states, before, strict=True):
-                copy.copy_(saved)
+    def _run_or_capture(
+        self,
+        graphs: dict[int, Replay | None],
+        tokens: int,
+        work: Callable[[int], None],
+        states: Sequence[Tensor],
+        restore_inputs: Callable[[], None],
+        result: Tensor,
+    ) -> None:
+        """Either way the work advances `states` once."""
+        if self._state.captures and tokens in graphs:
+            before = [each.clone() for each in states]
 
-        if pieces := self._state.capture(lambda _: self._forward(tokens), reset, self._logits[:tokens]):
-            self.graphs[tokens] = pieces[0]
-        reset()
+            def reset() -> None:
+                restore_inputs()
+                for state, saved in zip(states, before, strict=True):
+                    state.copy_(saved)
+
+            pieces = self._state.capture(lambda _: work(tokens), reset, result)
+            graphs[tokens] = pieces[0] if pieces else None
+            reset()
+        (graphs.setdefault(tokens, None) or partial(work, tokens))()

@@ -116,6 +116,7 @@ class Sampler:
             for place, token in enumerate(draft, 1):
                 ahead._seen[place:, token].fill_(reference.IN_ANSWER)
         ahead.draw(logits, {place: (position + place, allowed) for place in range(len(logits))})
+        self._foreseen = ahead._picked[:, :1].unbind()
         return None not in ahead.fetch()[: len(logits)]
 
     def draw_at(self, place: int, allowed: np.ndarray | None) -> Tensor:
@@ -126,7 +127,7 @@ class Sampler:
         self._host_picked.numpy()[0] = ahead._host_picked.numpy()[place]
         if self._samplings[0].has_penalty:
             self._seen[0] = ahead._seen[place]
-        return ahead._picked[place : place + 1, 0]
+        return self._foreseen[place]
 
     def fetch(self) -> list[int | None]:
         """Wait for the last draw alone, not for work queued after it. None marks logits that were not finite."""

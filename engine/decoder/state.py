@@ -16,8 +16,8 @@ from . import graph
 from .expert_cache import ExpertCache
 from .kv_cache import KvCache
 from .layers import Decoder
-from .step import AttendPrompt, Buffers, HeadShape, Pending, Segment, Step
-from .token_list import CACHED, IDS, LAST, LIVE, PLACES, POSITIONS, ROWS, WINDOWS, AnswerToken, Chunk, lay_out
+from .step import AttendPrompt, Buffers, HeadShape, Segment, Step
+from .token_list import IDS, LAST, LIVE, POSITIONS, ROWS, WINDOWS, AnswerToken, Chunk, lay_out
 
 _TOKEN_BLOCK = 64
 _OUTRUNS_THE_HOST = 12e9  # tokens times width squared: such a layer takes an H100 twice as long as its launches
@@ -135,16 +135,23 @@ class DecodeState:
         if drawn is not None and rows:
             ids[: min(rows, len(drawn))] = drawn[:rows]
         inputs[0] = self.decoder.embed(ids)
-        if chunks and len(inputs) > 1 and chunks[0].behind is None:
+        if chunks and len(inputs) > 1:
             inputs[1:].zero_()
         for chunk, segment in zip(chunks, segments, strict=True):
             for start, features in chunk.features:
                 first = segment.place.start + start - chunk.start
                 inputs[: len(features), first : first + features.shape[1]] = features
-        if (own := self.decoder.per_layer_inputs(ids, inputs[0])) is not None:
-            self._per_layer_inputs = self.buffers.per_token("per-layer inputs", *own.shape[1:])
-            self._per_layer_inputs[:tokens] = own
+        self._fill_per_layer_inputs(ids, inputs[0])
         return segments
+
+    def embed(self, ids: Tensor) -> None:
+        """The inputs of a step of text alone, whose table someone else lays out."""
+        self._fill_per_layer_inputs(ids, self._inputs[0, : len(ids)].copy_(self.decoder.embed(ids)))
+
+    def _fill_per_layer_inputs(self, ids: Tensor, embeddings: Tensor) -> None:
+        if (own := self.decoder.per_layer_inputs(ids, embeddings)) is not None:
+            self._per_layer_inputs = self.buffers.per_token("per-layer inputs", *own.shape[1:])
+            self._per_layer_inputs[: len(ids)] = own
 
     def step(self, tokens: int, rows: int) -> Step:
         table = self._table[:, :tokens]
@@ -166,9 +173,6 @@ class DecodeState:
             live=table[LIVE, :rows],
             per_layer_inputs=None if self._per_layer_inputs is None else self._per_layer_inputs[:tokens],
         )
-
-    def pending(self, tokens: int) -> Pending:
-        return Pending(self._table[CACHED, :1], self._table[PLACES, :tokens])
 
     def _answer(self, rows: int) -> None:
         step = self.step(rows, rows)

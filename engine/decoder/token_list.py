@@ -11,7 +11,7 @@ from .kv_cache import KvCache
 from .step import Segment, Window
 
 # The table's lines. After them each window has two: every token's slot, and the slots that each answer sees (as int32).
-IDS, POSITIONS, ROWS, LIVE, LAST, CACHED, PLACES, WINDOWS = 0, slice(1, 4), 4, 5, 6, 7, 8, 9
+IDS, POSITIONS, ROWS, LIVE, LAST, WINDOWS = 0, slice(1, 4), 4, 5, 6, 7
 
 
 class AnswerToken(NamedTuple):
@@ -34,7 +34,6 @@ class Chunk:
     # From which token on, counted likewise; and (1 + deepstack levels, tokens, width) in place of the embeddings.
     features: Sequence[tuple[int, Tensor]] = ()
     ends_prompt: bool = False
-    behind: int | None = None  # for a lookahead: its tokens wait in the spare slots, behind so many others
 
 
 def lay_out(
@@ -59,9 +58,6 @@ def lay_out(
         place, stop = slice(first, first + len(chunk.ids)), chunk.start + len(chunk.ids)
         table[IDS, place], table[POSITIONS, place], table[ROWS, place] = chunk.ids, chunk.positions, chunk.row
         slots[:, place] = np.where(stop <= held, np.arange(chunk.start, stop), held)  # see Attention for the others
-        if chunk.behind is not None:
-            table[CACHED, place], table[PLACES, place] = chunk.start, chunk.behind + np.arange(len(chunk.ids))
-            slots[:, place] = held + table[PLACES, place]
         if chunk.ends_prompt:
             table[LAST, chunk.row] = place.stop - 1
         segments.append(Segment(chunk.row, place, chunk.start, stop, chunk.images))

@@ -192,6 +192,8 @@ class Runner:
     ) -> Tensor | None:
         """Look ahead over a draft, and start to draw from all its logits at once. None if some were not finite."""
         logits = self.look_ahead(sequence, [answer[-1], *draft])
+        assert self._lookahead is not None
+        self._lookahead.write_early(sequence.length, len(logits))
         if self._sampler.draw_ahead(logits, len(answer), allowed, draft):
             return logits
         self.keep(sequence, 0)  # a wrong token's NaN spoils the right ones too

@@ -69,3 +69,8 @@ def unpack(out: Tensor, values: Tensor, scales: Tensor, format: Format) -> None:
     """Write the dense form of a quantised (rows, columns) matrix, for products with many tokens."""
     for rows, slab in Matrix(values, out.shape[1], scales, format=format).slabs(slab_weights(out.device)):
         out[rows] = slab.dense(out.dtype)
+
+
+def embedding(ids: Tensor, matrix: Matrix, out: Tensor) -> None:
+    """Those rows of a quantised table."""
+    out.copy_(matrix[ids].dense(out.dtype))

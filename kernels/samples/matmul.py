@@ -11,7 +11,7 @@ from ..formats.matrix import Matrix
 from ..formats.packing import Bits, pack
 from ..formats.published import from_affine, from_fp8_blocks, from_table
 from ..reference.experts import experts, route, scratch_for
-from ..reference.linear import gated_linear, linear, unpack
+from ..reference.linear import embedding, gated_linear, linear, unpack
 from . import Samples, makers
 
 _ROUNDED: dict[Format, Bits] = {"int8": 8, "int4": 4, "fp8": "fp8"}
@@ -64,6 +64,7 @@ def samples(device: torch.device, dtype: torch.dtype) -> Samples:
         if biased.scales is not None:
             yield linear, (random(3, 272), biased, blank(3, 22))
             yield unpack, (blank(22, 272), biased.values, biased.scales, biased.format)
+            yield embedding, (torch.tensor([21, 0, 7, 0], device=device), matrix(format, 22, 272), blank(4, 272))
     yield linear, (random(1, 256), replace(matrix("Q6_K", 8, 256), below=matrix("fp8", 8, 256)), blank(1, 16))
 
     for format, picks in (("dense", [[2, 0]]), ("int4", [[2, 0], [0, 3], [3, 2]])):

@@ -69,11 +69,12 @@ def gated_linear(x: Tensor, matrix: Matrix, activation: Activation, scratch: Ten
 
 
 @Launcher
-@triton.jit(do_not_specialize=["rows", "columns"], do_not_specialize_on_alignment=["scales"])
+@triton.jit(do_not_specialize=["rows", "columns"], do_not_specialize_on_alignment=["scales", "ids"])
 def _unpack(
     out: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
+    ids: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
     LAYOUT: tl.constexpr,
@@ -85,20 +86,24 @@ def _unpack(
     blocks = tl.cdiv(columns, BLOCK)
     wanted = tl.program_id(0) // blocks * ROWS + tl.arange(0, ROWS)
     row, start = tl.minimum(wanted, rows - 1).to(tl.int64), tl.program_id(0) % blocks * BLOCK
-    weights = weight_tile(values, scales, row, start, columns, LAYOUT, BLOCK, tl.float32, False)
+    source = row if ids is None else tl.load(ids + row).to(tl.int64)
+    weights = weight_tile(values, scales, source, start, columns, LAYOUT, BLOCK, tl.float32, False)
     if LAYOUT.scales == "row":
-        weights *= tl.load(scales + row)[:, None]
+        weights *= tl.load(scales + source)[:, None]
     column = start + tile_columns(LAYOUT, BLOCK)[None, :]
     inside = (wanted[:, None] < rows) & (column < columns)
     tl.store(out + row[:, None] * columns + column, weights.to(out.dtype.element_ty), mask=inside)
 
 
 def unpack(out: Tensor, values: Tensor, scales: Tensor, format: Format) -> None:
+    embedding(None, Matrix(values, out.shape[1], scales, format=format), out)
+
+
+def embedding(ids: Tensor | None, matrix: Matrix, out: Tensor) -> None:
     rows, columns = out.shape
-    matrix = Matrix(values, columns, scales, format=format)
     _unpack(
         (-(-rows // _UNPACKED_ROWS) * -(-columns // _UNPACKED_COLUMNS), 1, 1),
-        (out, stored_values(matrix, describe(out.device)), scales),
+        (out, stored_values(matrix, describe(out.device)), matrix.scales, ids),
         (rows, columns),
         (matrix.layout, 1 if columns % 16 else 16, _UNPACKED_ROWS, _UNPACKED_COLUMNS),
     )

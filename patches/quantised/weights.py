@@ -18,7 +18,7 @@ from ...kernels.formats.matrix import Matrix
 from ...kernels.profiles.gpu import describe
 from ...kernels.profiles.matmul_tiles import has_units_for
 from ...kernels.reference.experts import by_expert
-from ...kernels.reference.linear import linear, unpack
+from ...kernels.reference.linear import embedding, linear, unpack
 
 
 class QuantisedWeight(nn.Module):
@@ -56,18 +56,20 @@ class QuantisedWeight(nn.Module):
         """Dense rows. Gemma 4 reads its padding token's embedding in this way."""
         rows, *rest = index if isinstance(index, tuple) else (index,)
         if isinstance(rows, Tensor) and rows.is_cuda and self.kernels.missing is None and self.order is None:
-            return self.unpacked(rows.flatten()).view(*rows.shape, -1)[(..., *rest)]  # in three launches, not thirty
+            out = torch.empty(*rows.shape, self.shape[1], dtype=self.dtype, device=rows.device)
+            self.kernels(embedding, rows.reshape(-1).contiguous(), self.matrix, out.view(-1, self.shape[1]))
+            return out[(..., *rest)] if rest else out
         return self.matrix[rows].dense(self.dtype)[(..., *rest)]
 
-    def unpacked(self, chosen: Tensor) -> Tensor:
-        """The dense form of some rows, or of some of a stack's matrices."""
+    def experts(self, chosen: Tensor) -> Tensor:
+        """The dense form of some of a stack's matrices."""
         out = torch.empty(len(chosen), *self.shape[1:], dtype=self.dtype, device=self.device)
         values, scales = (self._rows_of(part, chosen) for part in (self.values, self.scales))
-        self.kernels(unpack, out.flatten(0, -2), values, scales, self.format)
+        self.kernels(unpack, out.flatten(0, 1), values, scales, self.format)
         return out
 
     def _rows_of(self, stack: Tensor, chosen: Tensor) -> Tensor:
-        return stack.index_select(0, chosen).flatten(0, len(self.shape) - 2)
+        return stack[chosen].flatten(0, 1)
 
     def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         matrix = self.with_bias(bias)
@@ -143,7 +145,7 @@ class QuantisedExperts:
         stacks = self.module.gate_up_proj, self.module.down_proj
 
         def run(x: Tensor, experts: Tensor) -> Tensor:
-            gate_up, down = (s.unpacked(experts) if isinstance(s, QuantisedWeight) else s[experts] for s in stacks)
+            gate_up, down = (s.experts(experts) if isinstance(s, QuantisedWeight) else s[experts] for s in stacks)
             gate, up = (x @ gate_up.mT).chunk(2, dim=-1)
             return (self.module.act_fn(gate) * up) @ down.mT
 

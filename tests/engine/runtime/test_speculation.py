@@ -124,7 +124,9 @@ def test_a_check_runs_in_a_graph(family, monkeypatch):
         tokens, report = tokens_of(vlm, request)
     vlm.weights.resident.clear()
     assert tokens == expected and not [note for note in report["notes"] if "graph" in note]
-    assert [sorted(each.graphs) for each in used] == [[2, 4, 8]]
+    (lookahead,) = used
+    assert sorted(size for size, graph in lookahead.graphs.items() if graph) == [2, 4, 8]
+    assert any(lookahead.replay_graphs.values()) == (family == "qwen3_5")
 
 
 @pytest.mark.parametrize(
