@@ -35,7 +35,7 @@ def add_model_flags(group: argparse._ActionsContainer) -> None:
     choice(group, "vision_attention", ("same", *CHOICES), "another backend for the vision encoder")
     choice(group, "decoder", ("auto", "stock"), "stock is transformers' generate")
     group.add_argument("--strict", action="store_true", help="stop where the chosen attention cannot run")
-    choice(group, "speculation", ("auto", "off"), "draft several tokens and check them in one step; on the CPU only")
+    choice(group, "speculation", ("auto", "off"), "draft several tokens and check them in one step")
     flag(group, "draft_model", "none", "a smaller model with the same vocabulary, to draft with")
 
 
