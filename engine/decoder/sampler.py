@@ -119,10 +119,11 @@ class Sampler:
         self._foreseen = ahead._picked[:, :1].unbind()
         return None not in ahead.fetch()[: len(logits)]
 
-    def draw_at(self, place: int, allowed: np.ndarray | None) -> Tensor:
-        """As `draw`, once the draft has been right up to that place. Only under another mask is it drawn anew."""
+    def draw_at(self, place: int, allowed: np.ndarray | None, anew: bool) -> Tensor:
+        """As `draw`, once the draft has been right up to that place. Under the same mask it is drawn already."""
         ahead, (logits, position, assumed) = self._ahead, self._assumed
-        if not (allowed is assumed or (allowed is not None and assumed is not None and (allowed == assumed).all())):
+        same = allowed is assumed or (allowed is not None and assumed is not None and (allowed == assumed).all())
+        if anew or not same:
             return self.draw(logits[place : place + 1], {0: (position + place, allowed)})
         self._host_picked.numpy()[0] = ahead._host_picked.numpy()[place]
         if self._samplings[0].has_penalty:

@@ -201,7 +201,8 @@ class Runner:
 
     def draw_checked(self, place: int, allowed: np.ndarray | None) -> int | None:
         """The answer's next token, from the logits at that place of the last `check`."""
-        self._drawn = self._sampler.draw_at(place, allowed)
+        inspected = bool(self._context.inspect)  # and so perhaps changed since
+        self._drawn = self._sampler.draw_at(place, allowed, anew=inspected)
         return self._sampler.fetch()[0]
 
     def keep(self, sequence: Sequence, count: int) -> None:
