@@ -67,6 +67,7 @@ class Decoder:
     logit_cap: float | None
     dtype: torch.dtype
     deepstack_levels: int = 0
+    table: Matrix | None = None  # where a token's only input is its row of this, on the device
 
     @cached_property
     def attentions(self) -> list[Attention]:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...kernels.reference.linear import embedding
 from ...kernels.reference.lookahead_attention import SPARE_SLOTS
 from .delta_rule import DeltaRule
 from .graph import Replay
@@ -34,7 +35,7 @@ class Lookahead:
         self._held = {each.window: state.cache.held(each.window) for each in decoder.attentions}
         self._table = torch.zeros(_PLACES + 1 + len(self._held), MOST_TOKENS, dtype=torch.int64, device=device)
         self._ids = [self._table[_IDS, :size] for size in range(MOST_TOKENS + 1)]
-        self._staged = self._blank_table()
+        self._staged, self._embeddings = self._blank_table(), decoder.table if state.captures else None
         self._live = torch.ones(1, dtype=torch.int64, device=device)
         self._logits = state.logits.new_zeros(MOST_TOKENS, decoder.head.rows)
         self._pending = self._written = 0  # with any padding; and those of them that lie in the row already
@@ -57,11 +58,11 @@ class Lookahead:
         table[_POSITIONS] = np.minimum(_EACH, count - 1) + (position + first)  # none may pass the RoPE table's end
         table[_PLACES:] += first
         self._table.copy_(self._staged, non_blocking=True)
-        state.embed(self._ids[size])
+        self._embed_ahead(size)
         if graph := self.graphs.get(size):
             graph()
         else:
-            embed = partial(state.embed, self._ids[size])
+            embed = partial(self._embed_ahead, size)
             self._run_or_capture(self.graphs, size, self._forward, self._copy.states, embed, self._logits[:size])
         self._staged = self._blank_table()
         self._pending += size
@@ -106,8 +107,15 @@ class Lookahead:
             pending=Pending(cached[:1], places),
         )
 
+    def _embed_ahead(self, tokens: int) -> None:
+        """What the graph cannot look up itself."""
+        if self._embeddings is None:
+            self._state.embed(self._ids[tokens])
+
     def _forward(self, tokens: int) -> None:
         step, decoder = self._step(tokens), self._state.decoder
+        if self._embeddings is not None:
+            step.run(embedding, self._ids[tokens], self._embeddings, step.hidden)
         decoder(step)
         decoder.logits(step.run, step.normed, self._logits[:tokens])
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ...kernels.formats.matrix import Matrix
 from ...kernels.reference.activation import Activation
 from ...kernels.reference.norm import Norm, Style
-from ...patches.quantised.matrices import expert_matrices, matrix_of
+from ...patches.quantised.matrices import expert_matrices, matrix_of, table_matrix
 from ..decoder.attention import Attention
 from ..decoder.feed_forward import Experts, Mlp
 from ..decoder.step import RopeTable
@@ -99,6 +99,12 @@ class Reader:
             return None
         own = self.text.embed_tokens_per_layer(tokens).view(len(tokens), len(self.text.layers), -1)
         return self.text.project_per_layer_inputs(embeddings, own)
+
+    def plain_table(self) -> Matrix | None:
+        module = self.text.embed_tokens
+        if type(module) is not nn.Embedding or getattr(self.config, "hidden_size_per_layer_input", None):
+            return None
+        return table_matrix(module.weight)
 
     def rope_table(self, name: str, positions: int) -> RopeTable:
         like, rotary, kind = self.text.norm.weight, self.text.rotary_emb, [name] if name else []

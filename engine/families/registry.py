@@ -55,6 +55,7 @@ def read_decoder(model: Any, dtype: torch.dtype) -> Decoder:
             head=matrix_of(model.lm_head),
             logit_cap=getattr(read.config, "final_logit_softcapping", None),
             dtype=dtype,
+            table=read.plain_table(),
             deepstack_levels=len(getattr(getattr(model.config, "vision_config", None), "deepstack_visual_indexes", ())),
         )
     except UnknownWeights as error:

@@ -48,7 +48,7 @@ def by_slabs(
 
 
 def to_int8(rows: Tensor) -> tuple[Tensor, Tensor]:
-    scales = rows.abs().amax(dim=-1) / 127
+    scales = rows.abs().amax(dim=-1) * (1 / 127)  # as a GPU divides, so that a table packed on the host is the same
     return _divide(rows, scales[..., None]).round_().to(torch.int8), scales
 
 

@@ -72,5 +72,4 @@ def unpack(out: Tensor, values: Tensor, scales: Tensor, format: Format) -> None:
 
 
 def embedding(ids: Tensor, matrix: Matrix, out: Tensor) -> None:
-    """Those rows of a quantised table."""
     out.copy_(matrix[ids].dense(out.dtype))

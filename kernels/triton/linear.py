@@ -100,6 +100,9 @@ def unpack(out: Tensor, values: Tensor, scales: Tensor, format: Format) -> None:
 
 
 def embedding(ids: Tensor | None, matrix: Matrix, out: Tensor) -> None:
+    if ids is not None and matrix.scales is None:
+        torch.index_select(matrix.values, 0, ids, out=out)
+        return
     rows, columns = out.shape
     _unpack(
         (-(-rows // _UNPACKED_ROWS) * -(-columns // _UNPACKED_COLUMNS), 1, 1),

@@ -65,6 +65,56 @@ def _multiply(upper: tl.tensor, lower: tl.tensor, inputs: tl.tensor, sums: tl.tu
     return sums
 
 
+@triton.constexpr_function
+def _sum_assembly(warps: int) -> str:
+    """`tl.sum` would lay the warps' sums out so that all lanes meet in one bank, which doubles a product's time."""
+    terms = (
+        f"ld.shared.v4.f32 {{a, b, c, d}}, [place + {512 * warp}];"
+        "add.f32 $0, $0, a; add.f32 $1, $1, b; add.f32 $2, $2, c; add.f32 $3, $3, d;"
+        for warp in range(warps)
+    )
+    return f"""{{
+        .shared .align 16 .f32 sums[{128 * warps}];
+        .reg .u32 start, place, lane;
+        .reg .f32 a, b, c, d;
+        .reg .pred adds;
+        mov.u32 start, sums;
+        mad.lo.u32 place, $8, 16, start;
+        st.shared.v4.f32 [place], {{$4, $5, $6, $7}};
+        bar.sync 0;
+        mov.f32 $0, 0.0; mov.f32 $1, 0.0; mov.f32 $2, 0.0; mov.f32 $3, 0.0;
+        setp.ne.u32 adds, $9, 0;
+        @!adds bra DONE;
+        and.b32 lane, $8, 31;
+        mad.lo.u32 place, lane, 16, start;
+        {" ".join(terms)}
+        DONE:
+    }}"""
+
+
+@triton.jit
+def _sum_of_warps(sums: tl.tuple, thread: tl.tensor, adds: tl.tensor) -> tl.tuple:
+    """In the one warp that `adds`. The others get zeros."""
+    WARPS: tl.constexpr = thread.shape[0] // 32
+    if INTERPRETED:
+        totals: tl.tuple = ()
+        for at in tl.static_range(4):
+            total = tl.sum(tl.reshape(sums[at], (WARPS, 32)), axis=0, keep_dims=True)
+            totals += (tl.where(adds, tl.reshape(tl.broadcast_to(total, (WARPS, 32)), thread.shape), 0.0),)
+    else:
+        ASSEMBLY: tl.constexpr = _sum_assembly(WARPS)
+        operands = sums[0], sums[1], sums[2], sums[3], thread, adds.to(tl.int32)
+        totals = tl.inline_asm_elementwise(
+            ASSEMBLY,
+            "=&f,=&f,=&f,=&f,f,f,f,f,r,r",
+            operands,
+            (tl.float32, tl.float32, tl.float32, tl.float32),
+            False,
+            1,
+        )
+    return totals
+
+
 @triton.jit
 def _output_of(tile: tl.tensor, half: tl.tensor, g: tl.tensor, TILES: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
     """With an activation, a lane's upper row is a gate's, and its lower the matching up projection's."""
@@ -113,18 +163,25 @@ def _thin_gemm(
     GATED: tl.constexpr = ACTIVATION is not None
     columns = columns // 32 * 32  # tells the compiler that rows are aligned
     if not INTERPRETED:
-        index = tl.arange(0, TILES * 16)
+        ROWS: tl.constexpr = triton.next_power_of_2(TILES * 16)
+        index = tl.minimum(tl.arange(0, ROWS), TILES * 16 - 1)
         own = _row_of(index // 16, index // 8 % 2, index % 8, outputs, TILES, GATED)
         if LAYOUT.group > 0:
-            _prefetch_rows(scales, own, scale_bytes, ahead, 2 * WARPS // TILES)
-        _prefetch_rows(values, own, row_bytes, ahead, 2 * WARPS // TILES)
+            _prefetch_rows(scales, own, scale_bytes, ahead // 4, 32 * WARPS // ROWS)
+        _prefetch_rows(values, own, row_bytes, ahead, 32 * WARPS // ROWS)
+    thread = tl.arange(0, WARPS * 32)
+    warp, g, t, zero = thread // 32, thread % 32 // 4, thread % 4, tl.zeros((WARPS * 32,), tl.float32)
+    factors: tl.tuple = ()
+    biases: tl.tuple = ()
+    for half in tl.static_range(2):  # warp w will finish tile w
+        row = _row_of(tl.minimum(warp, TILES - 1), half, g, outputs, TILES, GATED)
+        factors += (tl.load(scales + row) if LAYOUT.scales == "row" else zero + 1,)
+        biases += (zero if bias is None else tl.load(bias + row).to(tl.float32),)
     take_turn(EARLY)
 
-    thread = tl.arange(0, WARPS * 32)
-    g, t, zero = thread % 32 // 4, thread % 4, tl.zeros((WARPS * 32,), tl.float32)
     sums = ((zero, zero, zero, zero),) * TILES
     for start in range(0, columns, WARPS * 128):
-        first = start + thread // 32 * 128
+        first = start + warp * 128
         inputs: tl.tuple = ()
         grown: tl.tuple = ()
         for part in tl.static_range(4):
@@ -142,21 +199,19 @@ def _thin_gemm(
             grown += (own_sums,)
         sums = grown
 
-    lane, half = tl.arange(0, 32)[:, None, None], tl.arange(0, 2)[None, None, :]
-    token = lane % 4 * 2 + tl.arange(0, 2)[None, :, None]
+    totals = zero, zero, zero, zero
     for tile in tl.static_range(TILES):
-        a, b, c, d = sums[tile]
-        total = tl.sum(tl.reshape(tl.join(tl.join(a, b), tl.join(c, d)), (WARPS, 32, 2, 2)), axis=0)
-        row = _row_of(tile, half, lane // 4, outputs, TILES, GATED)
-        if LAYOUT.scales == "row":
-            total *= tl.load(scales + row)
-        if bias is not None:
-            total += tl.load(bias + row).to(tl.float32)
-        output = _output_of(tile, 0 if GATED else half, lane // 4, TILES, GATED)
+        a, b, c, d = _sum_of_warps(sums[tile], thread, warp == tile)
+        totals = totals[0] + a, totals[1] + b, totals[2] + c, totals[3] + d
+    for odd in tl.static_range(2):
+        results = totals[odd] * factors[0] + biases[0], totals[2 + odd] * factors[1] + biases[1]
         if GATED:  # rounded where separate modules would round
-            gate, up = tl.split(total.to(DTYPE).to(tl.float32))
-            total = (activate(gate, ACTIVATION).to(DTYPE).to(tl.float32) * up)[:, :, None]
-        tl.store(out + token * out_stride + output, total.to(DTYPE), mask=(token < tokens) & (output < outputs))
+            opened = activate(results[0].to(DTYPE).to(tl.float32), ACTIVATION).to(DTYPE).to(tl.float32)
+            results = opened * results[1].to(DTYPE).to(tl.float32), zero
+        for half in tl.static_range(1 if GATED else 2):
+            token, output = 2 * t + odd, _output_of(warp, half, g, TILES, GATED)
+            inside = (warp < TILES) & (token < tokens) & (output < outputs)
+            tl.store(out + token * out_stride + output, results[half].to(DTYPE), mask=inside)
 
 
 def thin_gemm(x: Tensor, matrix: Matrix, activation: str | None, out: Tensor) -> None:

@@ -58,6 +58,13 @@ def _as_matrix(weight: Any) -> Matrix:
     return weight.matrix if isinstance(weight, QuantisedWeight) else Matrix(weight, weight.shape[-1])
 
 
+def table_matrix(weight: Any) -> Matrix | None:
+    """An embedding table, unless it is in host memory or stored in some other way than by whole rows."""
+    if isinstance(weight, QuantisedWeight):
+        return weight.matrix if weight.order is None else None
+    return Matrix(weight.detach(), weight.shape[1]) if _is_dense(weight) else None
+
+
 def expert_matrices(experts: nn.Module) -> tuple[Matrix, Matrix]:
     """The stacks of gate-and-up and of down projections."""
     if not has_plain_experts(experts):

@@ -20,6 +20,9 @@ def offloaded(path: Path, device: torch.device, share: float, companions: Compan
     """With room for all but that share of the weights that could leave the device, in int4 or as they are stored."""
     asked = "auto" if path.suffix == ".gguf" else "int4"
     whole = precision.plan(path, asked, device, None, companions)
+    if device.type == "cuda":  # its embedding tables go first
+        options = precision._Sizes(whole.architecture, device).options(whole.precision)
+        whole = [option for option in options if not option.has_coarse_head][-1]
     sizes = {name: size for name, size in whole.sizes.items() if name in whole.bits or name in whole.kept}
     movable = sum(size for name, size in sizes.items() if ".layers." in name)
     offload = offload_for(sizes, int(share * movable), 2**60)
