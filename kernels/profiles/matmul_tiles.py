@@ -28,7 +28,6 @@ class GemmTile(NamedTuple):
 class ThinTile(NamedTuple):
     tiles: int  # of 16 rows
     warps: int  # side by side in a row, each with 128 columns at a time
-    ahead: int  # bytes of each row that are fetched before the input is there
 
 
 THIN_TOKENS = 8
@@ -78,7 +77,10 @@ def is_thin(tokens: int, activation_bytes: int, matrix: Matrix, gpu: Gpu) -> boo
 
 
 def thin_tile(matrix: Matrix, gpu: Gpu) -> ThinTile:
-    return ThinTile(2, 8, 2048) if matrix.bits else ThinTile(1, 8, 1024)
+    """A matrix with few rows gets one wide program on each processor, which then has enough loads under way."""
+    if matrix.bits and not matrix.layout.low:
+        return ThinTile(1, 8)
+    return ThinTile(2, 16 if matrix.rows <= 32 * gpu.processors and matrix.columns >= 2048 else 8)
 
 
 def gemm_tiles(matrix: Matrix, activation_bytes: int, gpu: Gpu) -> tuple[GemmTile, GemmTile]:

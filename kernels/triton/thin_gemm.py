@@ -16,7 +16,7 @@ from .activation import activate
 from .gemv import early_launch, stored_values
 from .launcher import take_turn
 from .thread_tiles import thread_columns, thread_weights
-from .tiles import INTERPRETED, prefetch
+from .tiles import INTERPRETED
 
 
 @triton.constexpr_function
@@ -129,15 +129,8 @@ def _row_of(
     return (row + half * outputs if GATED else row).to(tl.int64)
 
 
-@triton.jit
-def _prefetch_rows(stored: tl.tensor, row: tl.tensor, width: tl.tensor, ahead: tl.tensor, LINES: tl.constexpr) -> None:
-    starts = stored.to(tl.pointer_type(tl.uint8)) + row[:, None] * width
-    for first in range(0, tl.minimum(ahead, width), LINES * 128):
-        prefetch(starts + tl.minimum(first + tl.arange(0, LINES) * 128, tl.minimum(ahead, width) - 1)[None, :])
-
-
 @triton.jit(
-    do_not_specialize=["tokens", "outputs", "columns", "out_stride", "row_bytes", "scale_bytes", "ahead"],
+    do_not_specialize=["tokens", "outputs", "columns", "out_stride"],
     do_not_specialize_on_alignment=["scales", "bias", "out"],
 )
 def _thin_gemm(
@@ -150,9 +143,6 @@ def _thin_gemm(
     outputs: tl.tensor,
     columns: tl.tensor,
     out_stride: tl.tensor,
-    row_bytes: tl.tensor,
-    scale_bytes: tl.tensor,
-    ahead: tl.tensor,
     LAYOUT: tl.constexpr,
     ACTIVATION: tl.constexpr,
     TILES: tl.constexpr,
@@ -162,13 +152,6 @@ def _thin_gemm(
     DTYPE: tl.constexpr = out.dtype.element_ty
     GATED: tl.constexpr = ACTIVATION is not None
     columns = columns // 32 * 32  # tells the compiler that rows are aligned
-    if not INTERPRETED:
-        ROWS: tl.constexpr = triton.next_power_of_2(TILES * 16)
-        index = tl.minimum(tl.arange(0, ROWS), TILES * 16 - 1)
-        own = _row_of(index // 16, index // 8 % 2, index % 8, outputs, TILES, GATED)
-        if LAYOUT.group > 0:
-            _prefetch_rows(scales, own, scale_bytes, ahead // 4, 32 * WARPS // ROWS)
-        _prefetch_rows(values, own, row_bytes, ahead, 32 * WARPS // ROWS)
     thread = tl.arange(0, WARPS * 32)
     warp, g, t, zero = thread // 32, thread % 32 // 4, thread % 4, tl.zeros((WARPS * 32,), tl.float32)
     factors: tl.tuple = ()
@@ -218,8 +201,7 @@ def thin_gemm(x: Tensor, matrix: Matrix, activation: str | None, out: Tensor) ->
     gpu = describe(x.device)
     tile = thin_tile(matrix, gpu)
     pointers = x, stored_values(matrix, gpu), matrix.scales, matrix.bias, out
-    widths = (0 if part is None else part.nbytes // matrix.rows for part in (matrix.values, matrix.scales))
-    numbers = len(x), out.shape[1], matrix.columns, out.stride(0), *widths, tile.ahead
+    numbers = len(x), out.shape[1], matrix.columns, out.stride(0)
     _thin_gemm[(-(-matrix.rows // (16 * tile.tiles)),)](
         *pointers,
         *numbers,
