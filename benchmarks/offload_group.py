@@ -21,7 +21,7 @@ from workbench.ballast import all_but
 from workbench.checkpoints import full_size_checkpoint
 from workbench.checkpoints.architectures import RELEASES
 from workbench.drawn_experts import drawing_experts, narrow_checkpoint
-from workbench.offloading import expert_cache_of, logits_of
+from workbench.offloading import expert_cache_of, expert_room_of, logits_of
 
 _GIB, _RESERVE = 2**30, 600 << 20  # ComfyUI's, under Windows
 _COMPARED = [replace(CAPTION, max_tokens=32)]
@@ -57,14 +57,25 @@ def fetched_a_token(vlm: Vlm, request: Any) -> tuple[dict[str, Any], float]:
     weights, marks = vlm.weights, list[int]()
     layers = sum(each.nbytes for each in weights.host_weights if len(each.shape) == 2)
 
+    def experts() -> int:
+        return int(cache.fetched_bytes()) if (cache := expert_cache_of(weights)) else 0
+
     def note_first(*_: object) -> None:
-        marks.append(marks[0] if marks else expert_cache_of(weights).fetched_bytes())
+        marks.append(marks[0] if marks else experts())
 
     found = answer(vlm, request, inspect=note_first)
-    return found, layers + (expert_cache_of(weights).fetched_bytes() - marks[0]) / (request.max_tokens - 1)
+    return found, layers + (experts() - marks[0]) / (request.max_tokens - 1)
 
 
-def against_fitting(folder: Path, gib: float, tokens: int, images: int = 0) -> dict[str, Any]:
+def against_limit(vlm: Vlm, request: Any, known: dict[str, Any]) -> dict[str, Any]:
+    answer(vlm, request)
+    found, fetched = fetched_a_token(vlm, replace(request, seed=1))
+    limit = 1 / (1 / known["fits"]["tokens_per_second"] + fetched / known["bandwidth"])
+    share = found["tokens_per_second"] / limit
+    return {"offloaded": found, "fetched_bytes": fetched, "limit": limit, "share_of_limit": share}
+
+
+def against_fitting(folder: Path, gib: float, tokens: int) -> dict[str, Any]:
     request, (fits, _) = replace(CAPTION, max_tokens=tokens), loaded(folder, None)
     raw: dict[str, Any] = {"error": check(fits), "fits": decoding(fits, request), "bandwidth": pinned_bandwidth()}
     expected, _ = logits_of(fits, _COMPARED)
@@ -76,22 +87,24 @@ def against_fitting(folder: Path, gib: float, tokens: int, images: int = 0) -> d
             raise SystemExit(f"It was not offloaded, or fell back: {report}")
         if not torch.equal(found, expected):
             raise SystemExit(f"Its logits differ from those of the model that fits: {(found - expected).abs().max()}")
-        answer(vlm, request)
-        raw["offloaded"], raw["fetched_bytes"] = fetched_a_token(vlm, replace(request, seed=1))
-        raw["expert_cache_gib"] = expert_cache_of(vlm.weights).nbytes / _GIB
+        raw |= against_limit(vlm, request, raw)
         raw["first_token"] = first_token(vlm, 3)["first_token"]
-        if images:
-            raw["folder"] = caption_images(vlm, images, tokens=32)
+        if cache := expert_cache_of(vlm.weights):
+            raw["expert_cache_gib"] = cache.nbytes / _GIB
+            del cache
+            raw["folder"] = caption_images(vlm, 16, tokens=32)
+            vlm.weights.resident.clear()
+            with expert_room_of(0):  # random weights choose the same experts again and again, and trained ones may not
+                raw["smallest_cache"] = against_limit(vlm, replace(request, max_tokens=32), raw)
         del vlm
         gc.collect()
-    limit = 1 / (1 / raw["fits"]["tokens_per_second"] + raw["fetched_bytes"] / raw["bandwidth"])
-    return raw | {"limit": limit, "share_of_limit": raw["offloaded"]["tokens_per_second"] / limit}
+    return raw
 
 
 def run() -> Iterator[dict[str, Any]]:
     with TemporaryDirectory() as folder:
         checkpoint = narrow_checkpoint(RELEASES["Qwen3-VL-30B-A3B"], Path(folder), GPU)
-        raw = {"experts": against_fitting(checkpoint, 12, 256, images=16)}
+        raw = {"experts": against_fitting(checkpoint, 12, 256)}
     ratios = {"offload_share_of_limit": raw["experts"]["share_of_limit"]}
     yield ratios | {"raw": raw}
     raw["dense"] = against_fitting(full_size_checkpoint(MAIN_MODEL), 6, 64)

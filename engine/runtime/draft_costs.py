@@ -19,7 +19,7 @@ _BUS = 25e9  # bytes a second over PCIe 4
 _MISSED = 0.3  # of the experts in host memory that a token chooses
 _LAYER_SECONDS = 15e-6  # of its small kernels
 _IN_TURN_SECONDS = 10e-6  # for a recurrent layer to take one token, and after a wrong draft to take it again
-_ROUND_SECONDS = 4e-4  # in which the GPU waits for the host
+_ROUND_SECONDS = 3e-4  # in which the GPU waits for the host
 _EAGER_LAYER_SECONDS = 2e-3  # of one that transformers launches
 
 
@@ -78,7 +78,7 @@ class Estimates:
 
     def _check_seconds(self, drafted: int) -> float:
         """Only NVIDIA's GPUs multiply a few tokens nearly as fast as one."""
-        slower = 1.1 if self._gpu.sm >= 80 else 1.4 + 0.05 * drafted
+        slower = 1.15 if self._gpu.sm >= 80 else 1.4 + 0.05 * drafted
         return slower * self._seconds(1 + drafted) + (1 + drafted) * self._recurrent * _IN_TURN_SECONDS + _ROUND_SECONDS
 
     def _seconds(self, tokens: int) -> float:

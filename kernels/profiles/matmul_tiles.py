@@ -73,14 +73,16 @@ def _coded_gemv(matrix: Matrix) -> tuple[int, int]:
 
 
 def is_thin(tokens: int, activation_bytes: int, matrix: Matrix, gpu: Gpu) -> bool:
-    return tokens <= THIN_TOKENS and gpu.sm >= 80 and activation_bytes == 2 and matrix.columns % RUN == 0
+    """On dense weights cuBLAS was faster."""
+    suits = matrix.scales is not None and matrix.columns % RUN == 0
+    return suits and tokens <= THIN_TOKENS and gpu.sm >= 80 and activation_bytes == 2
 
 
 def thin_tile(matrix: Matrix, gpu: Gpu) -> ThinTile:
-    """A matrix with few rows gets one wide program on each processor, which then has enough loads under way."""
-    if matrix.bits and not matrix.layout.low:
-        return ThinTile(1, 8)
-    return ThinTile(2, 16 if matrix.rows <= 32 * gpu.processors and matrix.columns >= 2048 else 8)
+    """Few rows need wide programs to keep enough loads under way. Narrow codes share each load of the inputs."""
+    if matrix.rows <= 32 * gpu.processors and matrix.columns >= 2048:
+        return ThinTile(1, 16)
+    return ThinTile(2 if matrix.layout.bits <= 4 else 1, 8)
 
 
 def gemm_tiles(matrix: Matrix, activation_bytes: int, gpu: Gpu) -> tuple[GemmTile, GemmTile]:

@@ -1,4 +1,4 @@
-"""Up to eight tokens times a matrix at the speed of one, on NVIDIA's tensor cores.
+"""Up to eight tokens times a quantised matrix at nearly the speed of one, on NVIDIA's tensor cores.
 
 As in the GEMV, weights go from memory straight to registers, and a program's warps share out the columns. `tl.dot` can
 do neither, so every tensor here has one entry a thread, and the warps multiply through `mma.sync`. Of each 16 rows and

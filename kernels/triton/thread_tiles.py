@@ -21,7 +21,7 @@ def _narrowed(even: tl.tensor, odd: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor
 @triton.jit
 def thread_columns(first: tl.tensor, quarter: tl.tensor, part: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
     """Four threads share the 128 columns from `first`, 16 bytes at a time. Where each one's four eights begin."""
-    WIDE: tl.constexpr = 32 if LAYOUT.low > 0 else 16 if LAYOUT.bits > 0 else 8
+    WIDE: tl.constexpr = 32 if LAYOUT.low > 0 else 16
     return first + part * 8 // WIDE * 4 * WIDE + quarter * WIDE + part * 8 % WIDE
 
 
@@ -52,18 +52,12 @@ def thread_weights(
                 eight = _narrowed(even * step + zero, odd * step + zero, DTYPE)
             eights += (tl.reshape(eight, (THREADS, 8)),)
     else:
-        PARTS: tl.constexpr = 2 if LAYOUT.bits > 0 else 1  # in one load
-        for part in tl.static_range(0, 4, PARTS):
-            start = tl.multiple_of(
-                tl.minimum(thread_columns(first, quarter, part, LAYOUT), columns - 8 * PARTS), 8 * PARTS
-            )
-            places = (row * columns + start)[:, None] + tl.arange(0, 8 * PARTS)[None, :]
+        for part in tl.static_range(0, 4, 2):
+            start = tl.multiple_of(tl.minimum(thread_columns(first, quarter, part, LAYOUT), columns - 16), 16)
+            places = (row * columns + start)[:, None] + tl.arange(0, 16)[None, :]
             weights = plain_floats(tl.load(values + places, eviction_policy=ONCE))
             if LAYOUT.group > 0:
                 weights *= tl.load(scales + row * tl.cdiv(columns, LAYOUT.group) + start // LAYOUT.group)[:, None]
-            if PARTS == 1:
-                eights += (weights,)
-            else:
-                even, odd = tl.split(tl.reshape(weights, (THREADS, 8, 2)))
-                eights += tl.split(tl.permute(tl.reshape(_narrowed(even, odd, DTYPE), (THREADS, 2, 8)), (0, 2, 1)))
+            even, odd = tl.split(tl.reshape(weights, (THREADS, 8, 2)))
+            eights += tl.split(tl.permute(tl.reshape(_narrowed(even, odd, DTYPE), (THREADS, 2, 8)), (0, 2, 1)))
     return eights

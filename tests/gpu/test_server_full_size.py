@@ -116,7 +116,9 @@ def test_a_30b_model_on_a_12_gb_gpu_is_evicted_and_comes_back(tmp_path):
         turns = [caption(server, "auto", sampler_gib=9.0, seed=seed) for seed in range(3)]
         seconds = (time.monotonic() - began) / len(turns)
         evicted = freed(server, forget=False)
-        forgotten = freed(server, forget=True)
+        forgotten, deadline = freed(server, forget=True), time.monotonic() + 20
+        while evicted["host"] - forgotten["host"] < 15 * GIB and time.monotonic() < deadline:
+            forgotten = server.ask("/neighbour/memory")  # the server's other thread may still be unpinning
 
     print(f"{seconds:.1f} s a turn; start {start}, evicted {evicted}, forgotten {forgotten}; {turns[-1][1]}")
     assert first and {text for text, _, _ in turns} == {first}

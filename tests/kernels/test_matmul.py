@@ -123,7 +123,7 @@ def test_every_format_has_a_tile_loader(format):
     check_linear("triton", CPU, torch.bfloat16, format, tokens=2, rows=3, columns=columns)
 
 
-@pytest.mark.parametrize("format", ["dense", "int8", "int4", *OTHER_FORMATS])
+@pytest.mark.parametrize("format", ["int8", "int4", *OTHER_FORMATS])
 @pytest.mark.xdist_group("interpreter")
 @interpreted
 def test_every_format_for_a_few_tokens(format):
@@ -231,7 +231,7 @@ def test_codes_reach_the_tensor_cores_without_being_stored_unpacked(arch, format
 @pytest.mark.parametrize(
     ("arch", "format", "release"),
     [
-        *[("sm_86", "Q4_K", "oldest"), ("sm_120", "Q8_0", "installed"), ("sm_89", "dense", "installed")],
+        *[("sm_86", "Q4_K", "oldest"), ("sm_120", "Q8_0", "installed"), ("sm_89", "fp8", "installed")],
         *(
             pytest.param(arch, format, release, marks=pytest.mark.full)
             for arch, release in (("sm_90", "oldest"), ("sm_86", "installed"))
