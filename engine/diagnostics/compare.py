@@ -33,7 +33,7 @@ def compare_backends(vlm: Vlm, image: Image, watch: Watch | None = None) -> dict
         if reason := cannot_run(choice, describe(weights.device), weights.kernels.missing, weights.dtype):
             results[choice] = {"not_run": reason}
             continue
-        candidate = Vlm(weights, attention=choice, decoder=vlm.decoder)
+        candidate = Vlm(weights, attention=choice, decoder=vlm.decoder, speculation="off")
         try:
             results[choice] = _measure(
                 candidate, request, watch and partial(lambda n, _, answer: watch(n, answer), number)

@@ -40,7 +40,8 @@ def examine_model(vlm: Vlm) -> dict[str, Any]:
     for backend, decoder in _settings(vlm, skipped):
         name = f"{backend}, {'stock' if decoder == 'stock' else 'fast'} decoder"
         try:
-            runs[name], logits, tokens = _caption(Vlm(weights, attention=backend, decoder=decoder), request)
+            candidate = Vlm(weights, attention=backend, decoder=decoder, speculation="off")
+            runs[name], logits, tokens = _caption(candidate, request)
         except (FoveaError, RuntimeError) as error:
             runs[name] = {"verdict": f"FAILED: {error}"}
             continue

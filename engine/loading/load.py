@@ -13,12 +13,13 @@ from ...garbage import collector_paused
 from ...kernels.profiles.gpu import describe, is_out_of_memory
 from .formats import ALONE, Companions, open_source
 from .multi_token_head import HeadSource
-from .precision import ACTIVATION_BYTES, Plan, plan_for
+from .precision import Plan, plan_for
 from .precision_names import PRECISIONS
 from .source import ModelSource
 from .streaming import stream_model
 from .weights import Weights
 
+_ANY_SIZE = 2**62
 # ComfyUI builds a loader's new output while the old one is alive, so the two must share their weights.
 _loaded: WeakValueDictionary[Hashable, Weights] = WeakValueDictionary()
 
@@ -57,7 +58,7 @@ def load_weights(
         if companions.lora and companions.lora_strength:
             weights.lora = f" + {companions.lora} x {companions.lora_strength:g}"
         if weights.family.has_head and _holds_head(source):
-            room = chosen.spare_bytes + ACTIVATION_BYTES  # it never runs at the same time as the model
+            room = chosen.spare_bytes
             weights.load_head = partial(_load_head, path, companions, chosen.precision, device, room, make_room)
         weights.to_device()
     _loaded[resolved] = _loaded[(*identity, precision)] = weights
@@ -74,11 +75,13 @@ def _load_head(
     companions: Companions,
     precision: str,
     device: torch.device,
-    capacity: int,
+    room: int,
     make_room: Callable[[int], None] | None,
 ) -> Weights:
     source = HeadSource(open_source(path, companions))
-    chosen = plan_for(source.architecture, precision if precision in PRECISIONS else "int8", device, capacity, True)
+    chosen = plan_for(source.architecture, precision if precision in PRECISIONS else "int8", device, _ANY_SIZE)
+    if chosen.nbytes > room:
+        raise FoveaError("It does not fit beside the model.")
     if make_room and device.type != "cpu":
         make_room(chosen.needs)
     model, _ = _load_model(source, chosen, device, lambda: None)

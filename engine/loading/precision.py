@@ -21,7 +21,7 @@ from .weights import cache_bytes_per_token
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 # One image of a megapixel and a long answer.
 _CACHED_TOKENS = 2048
-ACTIVATION_BYTES = 640 << 20
+_ACTIVATION_BYTES = 640 << 20
 _READS_HOST_MEMORY = ("cuda",)
 # What a refusal suggests, with the GiB that each needs in int4.
 SMALLER_MODELS = {"Qwen3-VL-8B": 6.35, "Qwen3-VL-4B": 4.25}
@@ -64,7 +64,7 @@ def plan(
 ) -> Plan:
     """`capacity` is the bytes that the model may have on the device, where the caller knows better than torch.
 
-    With `whole`, a larger model is refused, and not kept partly in host memory.
+    A draft model must fit `whole`, where another would be kept partly in host memory.
     """
     return plan_for(open_source(path, companions).architecture, precision, device, capacity, whole)
 
@@ -108,7 +108,9 @@ def plan_for(
         if option.needs <= capacity:
             notes = _notes(option, wanted[0] if precision == "auto" else None, capacity)
             return replace(option, notes=notes, spare_bytes=capacity - option.needs)
-    if fitting:
+    if whole:
+        cure = "That is what the main model leaves. Choose a smaller one, or none."
+    elif fitting:
         cure = f"Set precision to {'auto' if fixed else fitting[0].precision} ({_gib(fitting[0].needs)})."
     raise FoveaError(
         f"This model needs {_gib(wanted[-1].needs)} in {wanted[-1].precision}, with its cache and activations, and "
@@ -152,7 +154,7 @@ class _Sizes:
         if dtype == torch.float16 and (encoder := architecture.family.overflows_in_fp16):
             encoder_dtype = torch.bfloat16 if describe(self.device).bf16 else torch.float32
             sizes |= {name: sizes[name] // 2 * encoder_dtype.itemsize for name in sizes if name.startswith(encoder)}
-        working = ACTIVATION_BYTES + _CACHED_TOKENS * cache_bytes_per_token(self.model, dtype)
+        working = _ACTIVATION_BYTES + _CACHED_TOKENS * cache_bytes_per_token(self.model, dtype)
         precision = architecture.library_format or precision
         whole = Plan(architecture, precision, dtype, sum(sizes.values()), working, bits=bits, kept=kept)
         whole = replace(whole, encoder_dtype=encoder_dtype, sizes=sizes)

@@ -20,7 +20,7 @@ def loading_draft() -> Iterator[None]:
     try:
         yield
     except FoveaError as error:
-        raise FoveaError(f"draft_model cannot be loaded beside the model. {error}") from error
+        raise FoveaError(f"draft_model cannot be loaded. {error}") from error
 
 
 def check_draft(weights: Weights, draft: Weights) -> None:

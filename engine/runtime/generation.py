@@ -79,8 +79,10 @@ class Generation:
     def notes(self) -> list[str]:
         context, journal = self._context, self.journal
         journal.note(*context.weights.notes, *context.weights.kernels.problems)
+        if context.companion:
+            journal.note(*(f"About the drafter: {note}" for note in context.companion.notes))
         if draft := context.draft:
-            journal.note(*(f"About the draft model: {note}" for note in draft.journal.notes))
+            journal.note(*(f"About the draft model: {note}" for note in (*draft.weights.notes, *draft.journal.notes)))
             if draft.weights.nbytes >= context.weights.nbytes + context.weights.host_bytes:
                 journal.note("The draft model is no smaller than the model, so it saves no time. Choose a smaller one.")
         chosen = context.draft or (context.companion and context.companion.family.is_assistant)

@@ -9,6 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from fovea_vlm import Request, load
+from fovea_vlm.engine.loading.load import load_weights
+from fovea_vlm.engine.loading.precision import plan
 from fovea_vlm.engine.runtime import trail
 from fovea_vlm.engine.runtime.draft_sampler import DraftSampler
 from fovea_vlm.engine.vlm import Vlm
@@ -163,6 +165,13 @@ def test_the_head_takes_memory_only_where_it_would_draft(tmp_path):
         assert "head" not in vars(loaded(folder, **options).weights)
     assert loaded(folder, precision="int4").weights.head.precision == "int4"
     assert loaded(tiny_checkpoint("qwen3_5")).weights.head is None
+
+
+def test_a_head_that_does_not_fit_beside_the_model_is_left_out_with_a_note(tmp_path):
+    folder, cpu = with_head(tiny_checkpoint("qwen3_5"), tmp_path / "model"), torch.device("cpu")
+    weights = load_weights(folder, name="tight", precision="fp32", device=cpu, capacity=plan(folder, "fp32", cpu).needs)
+    notes = tokens_of(Vlm(weights), TEXT)[1]["notes"]
+    assert weights.head is None and any("does not fit beside the model" in note for note in notes)
 
 
 @pytest.mark.parametrize("lost", ["mtp.fc.weight", "mtp.layers.0.self_attn.o_proj.weight"])

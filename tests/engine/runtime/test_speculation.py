@@ -243,8 +243,15 @@ def test_what_cannot_draft_is_refused_with_its_cure():
 
 def test_a_draft_model_has_to_fit_beside_the_model():
     weights = loaded("qwen3").weights
-    with patch.object(weights, "spare_bytes", 2**20), pytest.raises(FoveaError, match=r"beside the model.*room for 0"):
+    with patch.object(weights, "spare_bytes", 2**20), pytest.raises(FoveaError, match=r"room for 0.*main model leaves"):
         loaded("qwen3", draft_model=tiny_checkpoint("qwen2"))
+
+
+def test_the_draft_models_own_notes_are_reported():
+    draft = loaded("qwen3", precision="int8").weights
+    with patch.object(draft, "notes", ("Precision auto chose int8.",)):
+        notes = tokens_of(Vlm(loaded("qwen3").weights, draft=draft), replace(TEXT, max_tokens=2))[1]["notes"]
+    assert "About the draft model: Precision auto chose int8." in notes
 
 
 def drafts_by_clock(vlm, request, script, seconds_of_a_check, monkeypatch):
