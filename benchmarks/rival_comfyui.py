@@ -155,7 +155,8 @@ class Fovea(InComfyUI):
         return seconds
 
     def _vlm(self, flow: Flow) -> Node:
-        return flow.add("FoveaLoadModel", **self._loader)
+        # Random weights may repeat themselves, which drafts would turn into speed.
+        return flow.add("FoveaLoadModel", speculation="off", **self._loader)
 
     def _generate(self, flow: Flow, image: Node, question: Question) -> Node:
         settings = dict(prompt=question.prompt, max_tokens=question.tokens, **SAMPLING)

@@ -67,7 +67,9 @@ def answer(vlm: Vlm, request: Request = CAPTION, reuse: bool = False, inspect: A
     if len(times) != request.max_tokens:
         raise SystemExit(f"The answer ended after {len(times)} of {request.max_tokens} tokens")
     if report["speculation"]["accepted"]:
-        raise SystemExit("Random weights repeated themselves, so drafts made decoding seem faster than it is")
+        print(f"  {vlm.weights.name} repeats itself, which drafts would turn into speed: speculation is now off")
+        vlm.speculation = "off"
+        return answer(vlm, request, reuse, inspect)
     return {
         "seconds": perf_counter() - started,
         "first_token": times[0] - started,

@@ -1,5 +1,8 @@
 """A model whose weights are partly in host memory gives the very logits that it gives when it fits."""
 
+import gc
+import mmap
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -9,6 +12,7 @@ from fovea_vlm import Request, load
 from fovea_vlm.engine.decoder.expert_cache import least_bytes
 from fovea_vlm.engine.decoder.layers import Decoder
 from fovea_vlm.engine.families.registry import read_decoder
+from fovea_vlm.engine.loading import pinned
 from fovea_vlm.engine.loading.formats import Companions
 from fovea_vlm.engine.vlm import Vlm
 from fovea_vlm.errors import FoveaError
@@ -109,6 +113,23 @@ def test_a_chunk_of_a_prompt_fetches_each_matrix_once(monkeypatch):
     monkeypatch.setattr(Matrix, "fetched", counted)
     vlm.prompt_logits(request)
     assert set(fetched) == {vlm.weights.host_bytes} and len(fetched) <= 2
+
+
+def test_the_host_memory_goes_with_the_model(monkeypatch):
+    blocks, allocate = [], pinned.np.frombuffer
+
+    def noted(pages, *given, **options):
+        if isinstance(pages, mmap.mmap):
+            blocks.append(weakref.ref(pages))
+        return allocate(pages, *given, **options)
+
+    monkeypatch.setattr(pinned.np, "frombuffer", noted)
+    vlm = Vlm(offloaded(tiny_checkpoint("qwen3_5_moe"), CPU, 0.5))
+    tokens_of(vlm, TEXT)
+    assert sum(len(block()) for block in blocks if block()) >= vlm.weights.host_bytes
+    del vlm
+    gc.collect()
+    assert not any(block() for block in blocks)
 
 
 def test_drafts_change_no_token():
