@@ -103,14 +103,15 @@ class Flow:
 
 def freed(server: Server, *, forget: bool) -> dict[str, Any]:
     """The server's memory once it has offloaded its models, or dropped them and its cache too."""
-    server.fetch("/free", {"unload_models": True, "free_memory": forget})
-    deadline = time.monotonic() + 60
-    while True:
-        memory = dict(server.ask("/neighbour/memory"))
-        if not (memory["loaded"] or (forget and memory["alive"])):
-            return memory
-        assert time.monotonic() < deadline, f"Models were not let go: {memory}"
-        time.sleep(0.3)
+    for _ in range(6):  # ComfyUI sleeps through a request that comes while it collects garbage
+        server.fetch("/free", {"unload_models": True, "free_memory": forget})
+        deadline = time.monotonic() + 10
+        while time.monotonic() < deadline:
+            memory = dict(server.ask("/neighbour/memory"))
+            if not (memory["loaded"] or (forget and memory["alive"])):
+                return memory
+            time.sleep(0.3)
+    raise AssertionError(f"Models were not let go: {memory}")
 
 
 def assert_custom_ops_work(server: Server, device: str) -> None:
