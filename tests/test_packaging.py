@@ -8,6 +8,7 @@ import tomllib
 
 import fovea_vlm
 from fovea_vlm.nodes import versions
+from fovea_vlm.version import VERSION
 from workbench.environment import OLDEST
 from workbench.pack import ROOT
 
@@ -17,7 +18,7 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
 def test_the_declarations_agree():
     lines = (ROOT / "requirements.txt").read_text(encoding="utf-8").splitlines()
     requirements = [text for line in lines if (text := line.partition("#")[0].strip())]
-    assert requirements == PROJECT["project"]["dependencies"]
+    assert requirements == PROJECT["project"]["dependencies"] and PROJECT["project"]["version"] == VERSION
     for package, oldest in versions.OLDEST_LIBRARIES.items():
         assert f"{package}>={oldest}" in requirements and f"{package}=={oldest}.0" in OLDEST
     assert PROJECT["tool"]["comfy"]["requires-comfyui"] == f">={versions.OLDEST_COMFYUI}"

@@ -8,13 +8,14 @@ import torch
 
 from ...kernels.profiles.gpu import describe, triton_problem
 from ...patches.attention.priority import availability
+from ...version import VERSION
 
 _PACKAGES = ("transformers", "triton", "triton-windows", "triton-rocm", "pytorch-triton-rocm", "sageattention")
 
 
 def machine_facts(device: torch.device) -> dict[str, Any]:
     gpu = describe(device)
-    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    versions = {"fovea": VERSION, "python": platform.python_version(), "torch": str(torch.__version__)}
     versions |= {name: found.version for name in _PACKAGES for found in [*distributions(name=name)][:1]}
     return {
         "device": str(device),

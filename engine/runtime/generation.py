@@ -92,8 +92,10 @@ class Generation:
             reason = "the stock decoder ran"
         elif self._ran["batch_size"] > 1:
             reason = "the answers ran as a batch. To use it, ask one at a time, or set a folder's batch_size to 1"
+        elif journal.drafts:
+            reason = "lookup drafted wherever that paid"
         else:
-            reason = "none of its drafts was needed"
+            reason = "its drafts would have cost more time than they saved. Choose a smaller one, or none"
         return [*journal.notes, f"The draft model drafted nothing, as {reason}."]
 
     def report(self, replies: Iterable[Reply] | None = None) -> dict[str, Any]:

@@ -24,7 +24,7 @@ def radeon(monkeypatch):
 
 def test_without_a_gpu_it_checks_torch_and_says_what_it_skipped():
     findings = json.loads(json.dumps(doctor.diagnose("cpu")))
-    assert findings["ok"] and findings["versions"]["torch"] == torch.__version__
+    assert findings["ok"] and findings["versions"]["torch"] == torch.__version__ and findings["versions"]["fovea"]
     assert {name.split(":")[0] for name in findings["checks"]} == {"sdpa"}
     assert "NVIDIA or AMD" in findings["skipped"]["Triton kernels"]
 

@@ -187,6 +187,12 @@ def test_a_draft_model_that_is_no_smaller_gets_a_note():
         assert any("no smaller" in note for note in notes) == noted
 
 
+def test_a_draft_model_that_cannot_pay_says_so():
+    weights = loaded("qwen3", precision="bf16").weights
+    report = tokens_of(Vlm(weights, draft=weights), replace(TEXT, max_tokens=5))[1]
+    assert report["speculation"] == NOTHING and any("cost more time than they saved" in n for n in report["notes"])
+
+
 @pytest.mark.parametrize("given", [lambda request: request, lambda request: (each for each in [request])])
 def test_a_program_is_told_each_note_once_and_before_its_reply(caplog, given):
     vlm = loaded("qwen3", decoder="stock", draft_model=tiny_checkpoint("qwen3"))
