@@ -20,7 +20,7 @@ _MISSED = 0.3  # of the experts in host memory that a token chooses
 _LAYER_SECONDS = 15e-6  # of its small kernels
 _IN_TURN_SECONDS = 10e-6  # for a recurrent layer to take one token, and after a wrong draft to take it again
 _ROUND_SECONDS = 3e-4  # in which the GPU waits for the host
-_EAGER_LAYER_SECONDS = 2e-3  # of one that transformers launches
+_EAGER_LAYER_SECONDS = 1.1e-3  # of one that transformers launches
 
 
 class Costs(Protocol):
@@ -74,7 +74,7 @@ class Estimates:
     def add_companion(self, drafter: Hashable, companion: Weights) -> None:
         read = companion.nbytes + (0 if companion.family.is_assistant else self._head.nbytes)
         launches = _EAGER_LAYER_SECONDS * companion.model.config.get_text_config().num_hidden_layers
-        self._tokens[drafter] = (read / self._bandwidth + launches) / self.step_seconds
+        self._tokens[drafter] = (read / self._bandwidth + launches + _ROUND_SECONDS) / self.step_seconds
 
     def _check_seconds(self, drafted: int) -> float:
         """Only NVIDIA's GPUs multiply a few tokens nearly as fast as one."""

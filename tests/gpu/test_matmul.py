@@ -117,7 +117,7 @@ def test_a_graph_allocates_nothing_and_repeats_exactly(format, tokens):
 def test_a_new_number_of_tokens_compiles_nothing(monkeypatch):
     import triton
 
-    for tokens in (1, 2):
+    for tokens in (1, 2, 9):  # one for each kernel
         check_linear("triton", GPU, torch.bfloat16, "int4", tokens=tokens, rows=256, columns=512)
     compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **event: compiled.append(event["repr"]))

@@ -46,6 +46,7 @@ def test_2000_mixed_runs_leave_memory_flat(server):
     end = freed(server, forget=True)
     settled, last = rounds[1], rounds[-1]
     assert last["vram"] > end["vram"]  # so it did run on the GPU
+    # What the last run leaves varies in a cycle of three rounds, as do the steps at which faults strike.
     assert last["vram"] - max(rounds[0]["vram"], settled["vram"]) < 2 * MIB
-    assert last["host"] - settled["host"] < 128 * MIB
+    assert last["heap"] - settled["heap"] < 16 * MIB and last["host"] - settled["host"] < 128 * MIB
     assert last["alive"] == settled["alive"]
