@@ -8,6 +8,6 @@ from fovea_vlm.kernels.gluon.fmha.rings import Ring
 
 @gluon.jit
 def sleep_until_tile(ring: Ring, index: gl.tensor, S: gl.constexpr) -> None:
-    """In place of `await_tile`. Leaving the wait out would not do: a read that comes before the copy passes unseen."""
+    """In place of `await_tile`. With no wait at all, a read may come before the copy and pass unseen."""
     for _ in range(50):
         gl.inline_asm_elementwise("nanosleep.u32 1000000; mov.u32 $0, 0;", "=r", [], gl.int32, False, 1)
