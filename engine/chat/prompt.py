@@ -161,7 +161,7 @@ class Prompter:
         if all(question.video is None for question in questions):
             return 0
         texts = [request.system_prompt, *(turn.answer for turn in request.history)]
-        texts += [text for question in questions for text in (question.prompt, question.instructions)]
+        texts += map(_words_of, questions)
         return sum(len(self._tokenizer.encode(typed(text).strip(), add_special_tokens=False)) for text in texts)
 
     def _check_room(self, tokens: int) -> None:
@@ -179,10 +179,7 @@ class Prompter:
         return (kind if fits else Budget)(self._processor, round(request.max_megapixels * MEGAPIXEL))
 
     def _question(self, request: Request, media: Media, hidden: list[str]) -> list[Part]:
-        text = f"{typed(request.prompt)}\n\n{typed(request.instructions)}".strip()
-        if "json" not in text.lower() and (schema := schema_text(request.json_schema)):
-            # The grammar only forbids tokens. To choose well among the rest, the model has to read the schema.
-            text = f"{text}\n\nAnswer in JSON, following this schema: {schema}".lstrip()
+        text = _words_of(request)
         words = [text_part(self._literals.hide(text, hidden))] if text else []
         # Gemma's model card: images before the text, audio after it.
         return [*media.images_of(request), *media.video_of(request), *words, *media.audio_of(request)]
@@ -203,6 +200,14 @@ class Prompter:
 
 def _questions(request: Request) -> list[Request]:
     return [*(turn.request for turn in request.history), request]
+
+
+def _words_of(request: Request) -> str:
+    text = f"{typed(request.prompt)}\n\n{typed(request.instructions)}".strip()
+    if "json" not in text.lower() and (schema := schema_text(request.json_schema)):
+        # The grammar only forbids tokens. To choose well among the rest, the model has to read the schema.
+        text = f"{text}\n\nAnswer in JSON, following this schema: {schema}".lstrip()
+    return text
 
 
 def _stop_tokens(tokenizer: Any, generation_config: Any, logit_width: int) -> tuple[int, ...]:

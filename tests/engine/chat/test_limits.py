@@ -101,7 +101,9 @@ def test_a_video_too_long_for_the_context_is_refused_before_it_is_decoded(crampe
     for given in (path, Clip([numbered(0), *[MISSING] * 63], range(64))):
         with pytest.raises(FoveaError, match="the context holds 100"):
             cramped.build("Hi", video=given, max_frames=64)
-    for text in ({"prompt": "the cat " * 60}, {"prompt": "Hi", "system_prompt": "the cat " * 60}):
+    long = "the cat " * 60
+    schema = {"type": "string", "description": long}
+    for text in ({"prompt": long}, {"prompt": "Hi", "system_prompt": long}, {"prompt": "Hi", "json_schema": schema}):
         with pytest.raises(FoveaError, match="the context holds 100"):
             cramped.prompter.build(Request(video=path, max_frames=2, **text))
 
