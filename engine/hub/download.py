@@ -189,7 +189,8 @@ def _explanation(error: BaseException, hub_id: str, folder: Path) -> str:
             )
         case errors.HfHubHTTPError():
             status = error.response.status_code
-            cure = f"Check that you may use it, and {log_in}" if status in (401, 403) else "Run again later to resume"
+            check = f"Check its spelling and that you may use it, and {log_in}"  # a mirror may deny what it lacks
+            cure = check if status in (401, 403) else "Run again later to resume"
             return f"The hub refused {hub_id} with HTTP status {status}. {cure}."
         case httpx.HTTPError():
             return (

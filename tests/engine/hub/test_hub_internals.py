@@ -75,7 +75,7 @@ def test_hf_hub_download_keeps_damaged_bytes(hub, fetch):
 
 def test_a_refusal_that_hf_hub_download_wraps_is_still_explained(hub, tmp_path):
     hub.file_status = 403
-    with pytest.raises(FoveaError, match=r"status 403\. Check that you may use it"):
+    with pytest.raises(FoveaError, match=r"status 403\. Check its spelling and that you may use it"):
         resolve(ID, [tmp_path / "LLM"])
 
 
