@@ -12,6 +12,7 @@ from torch import Tensor
 from fovea_vlm.engine.chat.answer import Answer
 from fovea_vlm.engine.decoder.sampler import Sampler
 from fovea_vlm.engine.request import Request
+from fovea_vlm.engine.runtime.context import Inspect
 from fovea_vlm.engine.runtime.draft_length import DraftLength
 from fovea_vlm.engine.runtime.speculation import Speculation
 from fovea_vlm.engine.vlm import Vlm
@@ -65,10 +66,10 @@ def always_drafting(*lengths: int) -> Any:
     return patch.object(DraftLength, "choose", lambda *_: next(turns))
 
 
-def tokens_of(vlm: Vlm, request: Request) -> tuple[list[int], dict[str, Any]]:
+def tokens_of(vlm: Vlm, request: Request, inspect: Inspect | None = None) -> tuple[list[int], dict[str, Any]]:
     """And the run's report."""
     answers: dict[int, Answer | None] = {}
-    run = vlm.run([request], watch=answers.__setitem__)
+    run = vlm.run([request], watch=answers.__setitem__, inspect=inspect)
     report = run.report(list(run.in_order()))
     assert answers[0] is not None
     return answers[0].tokens, report

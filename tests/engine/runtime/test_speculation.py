@@ -1,6 +1,7 @@
 """Drafts, right or wrong, leave every token and every logit as they are without them."""
 
 import gc
+import itertools
 import random
 from contextlib import nullcontext
 from dataclasses import replace
@@ -40,10 +41,24 @@ def asked(family):
     return TEXT if family in TEXT_ONLY else replace(TEXT, images=[noise(96, 64)])
 
 
-def plain(vlm, request):
-    tokens, report = tokens_of(Vlm(vlm.weights, speculation="off"), request)
+def plain(vlm, request, inspect=None):
+    tokens, report = tokens_of(Vlm(vlm.weights, speculation="off"), request, inspect)
     assert report["speculation"] == NOTHING and report["decoder"] == "fast"
     return tokens
+
+
+def is_plain(tokens, vlm, request):
+    """One pair of logits may be swapped, if only rounding tells them apart. Which seeds meet one depends on the CPU."""
+    expected = plain(vlm, request)
+    differences = ((place, list(pair)) for place, pair in enumerate(zip(tokens, expected, strict=False)))
+    place, pair = next(((place, pair) for place, pair in differences if pair[0] != pair[1]), (None, []))
+    places = itertools.count()
+
+    def break_the_tie(_, logits):
+        if next(places) == place and logits[pair].diff().abs() < 1e-4:
+            logits[pair] = logits[pair[::-1]]
+
+    return tokens == (plain(vlm, request, break_the_tie) if pair else expected)
 
 
 @pytest.mark.parametrize("family", SAMPLE)
@@ -76,14 +91,14 @@ def test_lookup_and_a_draft_model_change_no_token(family):
     coarse = Vlm(vlm.weights, draft=loaded(family, precision="int4").weights)
     with drafting_only("draft_model"), always_drafting(3, 7, 0, *[0] * 9, 1):
         tokens, report = tokens_of(coarse, request)
-    assert tokens == plain(vlm, request)
+    assert is_plain(tokens, vlm, request)
     assert report["speculation"]["method"] == "draft_model" and report["speculation"]["drafted"] > 10
 
     start = "one two three four five " * 2 + "one two three four six"
     repeating = replace(request, start_with=start, thinking="off", max_tokens=80)
     with always_drafting(7):
         tokens, report = tokens_of(vlm, repeating)
-    assert tokens == plain(vlm, repeating)
+    assert is_plain(tokens, vlm, repeating) and not is_plain([*tokens[:-1], tokens[-1] ^ 1], vlm, repeating)
     assert report["speculation"]["method"] == "lookup"
     assert 0 < report["speculation"]["accepted"] < report["speculation"]["drafted"]
 
