@@ -20,6 +20,7 @@ def test_a_figure_is_refused_where_nothing_was_drafted():
     assert check_over_step(Vlm(vlm.weights), ASKED) > 0
 
 
+@pytest.mark.full
 def test_the_recorded_answer_is_replayed_and_mostly_drafted():
     found = replayed_lookup(torch.device("cpu"), SMOLLM2_360M | {"num_hidden_layers": 1, "vocab_size": 2048})
     assert found["same_text"] and all(each["accepted"] > 0.7 * found["tokens"] for each in found["drafts"])

@@ -19,13 +19,14 @@ def offered(server, name):
     return (inputs["required"] | inputs["optional"])[name][1]["options"]
 
 
+@pytest.mark.full
 @pytest.mark.hub
 @pytest.mark.parametrize(
     ("photo", "question", "word"),
     [
         ("chelsea", "What animal is this?", "cat"),
-        pytest.param("coffee", "What is the drink served in?", "cup", marks=pytest.mark.full),
-        pytest.param("astronaut", "Is this a man, a dog or a woman?", "woman", marks=pytest.mark.full),
+        ("coffee", "What is the drink served in?", "cup"),
+        ("astronaut", "Is this a man, a dog or a woman?", "woman"),
     ],
 )
 def test_smolvlm_as_a_quantised_gguf_names_real_photos(server, flow, photo, question, word):

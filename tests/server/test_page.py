@@ -47,7 +47,9 @@ def set_widgets(page, kind, **values):
     page.evaluate(script, [kind, values])
 
 
-def test_every_example_opens_and_runs(server, page):
+def test_every_example_opens_and_runs(server, page, request):
+    if request.node.callspec.id == "newest" and not request.config.getoption("--full"):
+        pytest.skip("runs with --full")
     assert sorted(server.ask("/workflow_templates")[PACK_FOLDER]) == EXAMPLES
     known = server.ask("/object_info")
     for name in EXAMPLES:

@@ -139,7 +139,7 @@ def weights_of(head):
     return {name: each for name, each in found.items() if "embed_tokens" not in name}
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+@pytest.mark.parametrize("family", ["qwen3_5", pytest.param("qwen3_5_moe", marks=pytest.mark.full)])
 def test_the_head_is_read_from_a_gguf(family, tmp_path):
     files = tiny_ggufs([family])[family]
     original = loaded(with_head(files.folder, tmp_path / "model"))

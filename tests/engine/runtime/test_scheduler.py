@@ -49,6 +49,7 @@ def test_a_batch_equals_one_at_a_time_and_the_stock_decoder(family, sampling):
     )
 
 
+@pytest.mark.full
 @pytest.mark.hub
 def test_smolvlm_gives_the_same_captions_in_a_batch():
     from PIL import Image
