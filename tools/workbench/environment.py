@@ -40,7 +40,9 @@ def python_with(requirements: str) -> Path:
         print(f"Installing packages into {home} (several GB the first time)", flush=True)
         if not python_in(home).exists():
             venv.create(home, with_pip=True, symlinks=os.name != "nt")
-        pip(python_in(home), "install", "-r", REQUIREMENTS / f"{requirements}.txt")
+        pip(python_in(home), "install", "--no-compile", "-r", REQUIREMENTS / f"{requirements}.txt")
+        # pip compiles on one core. It too passes over files that are meant for another Python.
+        subprocess.call([python_in(home), "-I", "-W", "ignore", "-m", "compileall", "-qq", "-j0", home])
         installed.write_bytes(wanted)
     return python_in(home)
 
