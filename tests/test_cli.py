@@ -272,6 +272,7 @@ def test_doctor_keeps_the_machines_findings_if_the_model_does_not_load(tiny, cap
     assert set(findings["checks"].values()) == {"passed"}
 
 
+@pytest.mark.full
 @pytest.mark.hub
 def test_real_photos_are_captioned_rightly_across_a_kill(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

@@ -123,7 +123,13 @@ def test_every_format_has_a_tile_loader(format):
     check_linear("triton", CPU, torch.bfloat16, format, tokens=2, rows=3, columns=columns)
 
 
-@pytest.mark.parametrize("format", ["int8", "int4", *OTHER_FORMATS])
+@pytest.mark.parametrize(
+    "format",
+    [
+        pytest.param(format, marks=[] if format in ("int8", "int4", "Q4_K", "Q6_K") else [pytest.mark.full])
+        for format in ("int8", "int4", *OTHER_FORMATS)
+    ],
+)
 @pytest.mark.xdist_group("interpreter")
 @interpreted
 def test_every_format_for_a_few_tokens(format):

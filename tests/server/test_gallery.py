@@ -90,7 +90,7 @@ def test_undo_takes_back_only_the_run_that_it_named(server, folder):
     assert (folder / "25.txt").read_text() == "two"
 
 
-@pytest.fixture(scope="module", params=["pinned", "newest"])
+@pytest.fixture(scope="module", params=["pinned", pytest.param("newest", marks=pytest.mark.full)])
 def page(request, server):
     newest = request.param == "newest"
     frontend = overlay(sys.executable, "newest-frontend", ["comfyui-frontend-package"]) if newest else None

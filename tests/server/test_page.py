@@ -16,6 +16,7 @@ browser = pytest.importorskip("workbench.browser")
 expect = browser.expect
 pytestmark = [pytest.mark.server, pytest.mark.xdist_group("server")]
 EXAMPLES = sorted(file.stem for file in (ROOT / "example_workflows").glob("*.json"))
+ALWAYS_RUN = "detect", "json", "video"
 FROZEN = Path(__file__).with_name("frozen")
 MARKUP = '<img src=x onerror="window.broken=1"> **bold** [[link|http://127.0.0.1/]]'
 
@@ -48,7 +49,8 @@ def set_widgets(page, kind, **values):
 
 
 def test_every_example_opens_and_runs(server, page, request):
-    if request.node.callspec.id == "newest" and not request.config.getoption("--full"):
+    is_full = request.config.getoption("--full")
+    if request.node.callspec.id == "newest" and not is_full:
         pytest.skip("runs with --full")
     assert sorted(server.ask("/workflow_templates")[PACK_FOLDER]) == EXAMPLES
     known = server.ask("/object_info")
@@ -58,6 +60,8 @@ def test_every_example_opens_and_runs(server, page, request):
         assert page.evaluate("app.graph.nodes.every((node) => node.type in LiteGraph.registered_node_types)"), name
         expected, sent = as_prompt(workflow, known), as_sent(page)
         assert sent and sent == {key: expected[key]["inputs"] for key in sent}, name
+        if not (is_full or name in ALWAYS_RUN):
+            continue
         for kind in ("FoveaGenerate", "FoveaCaptionFolder", "FoveaDetect"):
             set_widgets(page, kind, max_tokens=12)  # a random model never stops by itself
         if name == "json":  # whose next node needs a whole document

@@ -145,6 +145,7 @@ def addresses(processes):
     return {str(getattr(end, "ipv4_mapped", None) or end) for end in ends}
 
 
+@pytest.mark.full
 def test_two_workers_equal_a_plain_run_though_one_is_killed(ray, hub, model, photos):
     noise(64, 64).save(photos / "猫.png")
     before, (expected, plain) = captions(photos), plain_run(photos, model)
