@@ -170,12 +170,13 @@ def _doctor(flags: argparse.Namespace) -> int:
 
     if not flags.model and vars(flags) != vars(parser().parse_args(["doctor", f"--device={flags.device}"])):
         raise FoveaError("--precision, --mmproj and --lora describe a model. Name it with --model.")
+    say("Checking the kernels. On a GPU, the first run compiles them all, which can take minutes.")
     findings = diagnose(flags.device)
     if flags.model:
         from .engine.diagnostics.model_check import examine_model
 
         try:
-            findings["model"] = examine_model(load_model(flags))
+            findings["model"] = examine_model(load_model(flags), lambda name: say(f"Trying {name}."))
         except FoveaError as error:  # a model that does not load is what a bug report is about
             say(str(error))
             findings["model"] = {"ok": False, "model": flags.model, "error": str(error)}

@@ -259,8 +259,10 @@ def test_doctor_prints_its_findings(capsys):
 
 def test_doctor_examines_a_model_after_the_machine(tiny, capsys):
     assert main(["doctor", *tiny[:6]]) == 0
-    findings = json.loads(capsys.readouterr().out)
+    printed = capsys.readouterr()
+    findings = json.loads(printed.out)
     model = findings["model"]
+    assert all(f"Trying {name}." in printed.err for name in model["runs"])
     assert findings["checks"] and (model["model"], model["precision"]) == (tiny[1], "fp32")
     assert {model["runs"][f"sdpa, {decoder} decoder"]["verdict"] for decoder in ("stock", "fast")} == {"passed"}
 

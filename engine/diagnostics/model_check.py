@@ -1,6 +1,6 @@
 """`fovea doctor --model`: one model on every backend and both decoders, on the user's own GPU and weights."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import Any
 
@@ -29,7 +29,7 @@ def drawn_image() -> Image.Image:
     return image
 
 
-def examine_model(vlm: Vlm) -> dict[str, Any]:
+def examine_model(vlm: Vlm, announce: Callable[[str], None] = lambda _: None) -> dict[str, Any]:
     """`ok` is false if the parity check fails, a run fails, or a run's first logits are far from transformers'."""
     weights, sees = vlm.weights, hasattr(vlm.weights.processor, "image_processor")
     question = "Name the shapes in this image and their colours." if sees else "Name three colours."
@@ -39,6 +39,7 @@ def examine_model(vlm: Vlm) -> dict[str, Any]:
     reference: tuple[Tensor, list[int]] | None = None
     for backend, decoder in _settings(vlm, skipped):
         name = f"{backend}, {'stock' if decoder == 'stock' else 'fast'} decoder"
+        announce(name)  # before the run, so that one which hangs is known
         try:
             candidate = Vlm(weights, attention=backend, decoder=decoder, speculation="off")
             runs[name], logits, tokens = _caption(candidate, request)
