@@ -48,10 +48,9 @@ def set_widgets(page, kind, **values):
     page.evaluate(script, [kind, values])
 
 
+@pytest.mark.parametrize("page", ["pinned", pytest.param("newest", marks=pytest.mark.full)], indirect=True)
 def test_every_example_opens_and_runs(server, page, request):
     is_full = request.config.getoption("--full")
-    if request.node.callspec.id == "newest" and not is_full:
-        pytest.skip("runs with --full")
     assert sorted(server.ask("/workflow_templates")[PACK_FOLDER]) == EXAMPLES
     known = server.ask("/object_info")
     for name in EXAMPLES:
