@@ -78,7 +78,7 @@ class Prompter:
         if schema and not self._grammars.start(schema).admits(wording.opening):  # refused before any image is read
             raise FoveaError(f"No answer under json_schema can begin with {request.start_with!r}. Empty start_with.")
         budget = self._budget(request)
-        media = Media(budget, self._check_room, compact, self._tokens_beside_video(request))
+        media = Media(budget, self._check_room, compact, self._tokens_beside_video(request, thinks))
         hidden: list[str] = []
         system = self._literals.hide(typed(request.system_prompt), hidden)
         messages: list[Message] = []
@@ -155,14 +155,16 @@ class Prompter:
         if self._family.needs_image and (not request.images or request.video is not None):
             raise FoveaError("This model answers only about images. Give it an image and no video.")
 
-    def _tokens_beside_video(self, request: Request) -> int:
-        """Of the text, counted early only where that may spare the decoding of a video."""
-        questions = _questions(request)
-        if all(question.video is None for question in questions):
+    def _tokens_beside_video(self, request: Request, thinks: bool) -> int:
+        """Of the conversation without its media, counted early only where that may spare the decoding of a video."""
+        if all(question.video is None for question in _questions(request)):
             return 0
-        texts = [request.system_prompt, *(turn.answer for turn in request.history)]
-        texts += map(_words_of, questions)
-        return sum(len(self._tokenizer.encode(typed(text).strip(), add_special_tokens=False)) for text in texts)
+        messages: list[Message] = []
+        for turn in request.history:
+            messages += [("user", [text_part(_words_of(turn.request))]), ("assistant", [text_part(turn.answer)])]
+        messages.append(("user", [text_part(_words_of(request))]))
+        text = self._template.render_words(typed(request.system_prompt), messages, **self._thinking.switches(thinks))
+        return len(self._tokenizer.encode(text + self._thinking.ending(text, thinks), add_special_tokens=False))
 
     def _check_room(self, tokens: int) -> None:
         if tokens >= (room := min(self._context, MAX_PROMPT_TOKENS)):

@@ -28,14 +28,15 @@ class Template:
         self._system_form = self._find_system_form() if self.source else None
 
     def render(self, system: str, messages: Sequence[Message], **switches: bool) -> str:
-        text = self._render(system, messages, **switches)
+        text = self.render_words(system, messages, **switches)
         return self._with_one_mark(text, messages) if self._own_mark else text
 
     def greeting(self, **switches: bool) -> str:
         """A prompt to learn the template's habits from."""
-        return self._render("", [("user", [text_part("Hello")])], **switches)
+        return self.render_words("", [("user", [text_part("Hello")])], **switches)
 
-    def _render(self, system: str, messages: Sequence[Message], **switches: bool) -> str:
+    def render_words(self, system: str, messages: Sequence[Message], **switches: bool) -> str:
+        """As the template writes it, whether or not the messages have the images that it expects."""
         if self.source is None:
             return self._render_plain(system, messages)
         turns = [{"role": role, "content": self._content(parts)} for role, parts in messages]

@@ -51,6 +51,11 @@ class FixedBudget(Budget):
         return [f"max_megapixels has no effect: this model sees every image at {width}x{height}."]
 
 
+class Gemma3Budget(FixedBudget):
+    def clip_tokens(self, seen: Size, frames: int) -> int:
+        return frames * (self.tokens(seen) + 4)  # the processor puts a mark and a blank line on each side
+
+
 DETECT = 'Detect every {target} in the image. Output only JSON, with "box_2d" and "label".'
 _UNSHOWN = "Google shows boxes only with Gemma 4: check those of Gemma 3, or use Gemma 4."
 GEMMA3 = Family(
@@ -59,7 +64,7 @@ GEMMA3 = Family(
     read_layer=read_layer,
     norm_style="one_plus",
     adapters=Adapters(siglip_forward),
-    budget=FixedBudget,
+    budget=Gemma3Budget,
     blueprint=GEMMA3_FILES,
     boxes=BoxConvention(DETECT + " A box is [y1, x1, y2, x2], from 0 to 1000.", "box_2d", True, caveat=_UNSHOWN),
     unsafe_dtypes=(torch.float16,),

@@ -71,9 +71,9 @@ class QwenBudget(Budget):
         return f"The frames of this video are at {', '.join(f'{time:.2f}' for time in times)} seconds.\n"
 
     def stamps(self, times: Sequence[float]) -> list[str]:
+        brackets = "<|vision_start|><|vision_end|>"
         if not self.stamps_frames:
-            return [self.time_line(times)]
-        brackets = self.processor.vision_start_token + self.processor.vision_end_token
+            return [brackets + self.time_line(times)]
         return [
             f"<{time:.1f} seconds>{brackets}" for time in times[:: self.processor.video_processor.temporal_patch_size]
         ]

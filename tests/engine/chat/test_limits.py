@@ -108,18 +108,26 @@ def test_a_video_too_long_for_the_context_is_refused_before_it_is_decoded(crampe
             cramped.prompter.build(Request(video=path, max_frames=2, **text))
 
 
-@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "gemma3", "gemma4_e2b", "gemma4_12b"])
-def test_the_early_count_of_a_video_takes_in_its_timestamps_and_refuses_nothing_that_fits(kit, name):
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3", "gemma4_e2b", "gemma4_12b"])
+@pytest.mark.parametrize(
+    "words",
+    [
+        {"prompt": "Hi"},
+        {"prompt": ""},
+        {"prompt": " Why?\n", "system_prompt": "Be brief.\n", "history": [Turn(Request("Hi"), "A cat. ")] * 3},
+    ],
+    ids=["question", "bare", "conversation"],
+)
+def test_a_video_one_token_too_long_is_refused_early_and_one_that_fits_is_taken(kit, name, words):
     def within(context):
         config = deepcopy(kit(name).config)
         config.text_config.max_position_embeddings = context
         return replace(kit(name), config=config)
 
     times = [number * 7.3 for number in range(33)]
-    fields = {"max_frames": 33, "max_megapixels": 0.01}
+    fields = {"max_frames": 33, "max_megapixels": 0.01, **words}
     clip = Clip([numbered(0)] * 33, times)
-    tokens = within(10**5).build("Hi", video=clip, **fields).tokens
-    assert within(tokens + 1).build("Hi", video=clip, **fields).tokens == tokens
-    template = kit(name).build("Hi").tokens + 2 + (4 * 33 if name == "gemma3" else 0)  # its marks round each image
+    tokens = within(10**5).build(video=clip, **fields).tokens
+    assert within(tokens + 1).build(video=clip, **fields).tokens == tokens
     with pytest.raises(FoveaError, match="the context holds"):  # and not that the second frame is missing
-        within(tokens - template).build("Hi", video=Clip([numbered(0), *[MISSING] * 32], times), **fields)
+        within(tokens).build(video=Clip([numbered(0), *[MISSING] * 32], times), **fields)
