@@ -43,6 +43,7 @@ def types(python: Path, full: bool) -> bool:
 
 def tests(python: Path, full: bool) -> bool:
     pinned_comfyui(python)
+    overlay(python, "oldest", OLDEST)  # the kernels' tests on the oldest Triton are skipped without it
     return _pytest(python, ["--full"] if full else [])
 
 
