@@ -1,8 +1,9 @@
 """From a Request to the model's inputs."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from PIL.Image import Image
@@ -80,12 +81,9 @@ class Prompter:
         budget = self._budget(request)
         media = Media(budget, self._check_room, compact, self._tokens_beside_video(request, thinks))
         hidden: list[str] = []
-        system = self._literals.hide(typed(request.system_prompt), hidden)
-        messages: list[Message] = []
-        for turn in request.history:
-            messages.append(("user", self._question(turn.request, media, hidden)))
-            messages.append(("assistant", [text_part(self._literals.hide(turn.answer, hidden))]))
-        messages.append(("user", self._question(request, media, hidden)))
+        hide = partial(self._literals.hide, hidden=hidden)
+        system = hide(typed(request.system_prompt))
+        messages = _messages(request, partial(self._question, media=media, hidden=hidden), hide)
         text = self._template.render(system, messages, **self._thinking.switches(thinks))
         text += self._thinking.ending(text, thinks)
         inputs = self._literals.spell_out(self._process(text, media), hidden)
@@ -159,11 +157,8 @@ class Prompter:
         """Of the conversation without its media, counted early only where that may spare the decoding of a video."""
         if all(question.video is None for question in _questions(request)):
             return 0
-        messages: list[Message] = []
-        for turn in request.history:
-            messages += [("user", [text_part(_words_of(turn.request))]), ("assistant", [text_part(turn.answer)])]
-        messages.append(("user", [text_part(_words_of(request))]))
-        text = self._template.render_words(typed(request.system_prompt), messages, **self._thinking.switches(thinks))
+        messages = _messages(request, lambda question: [text_part(_words_of(question))], str)
+        text = self._template.render_as_is(typed(request.system_prompt), messages, **self._thinking.switches(thinks))
         return len(self._tokenizer.encode(text + self._thinking.ending(text, thinks), add_special_tokens=False))
 
     def _check_room(self, tokens: int) -> None:
@@ -202,6 +197,13 @@ class Prompter:
 
 def _questions(request: Request) -> list[Request]:
     return [*(turn.request for turn in request.history), request]
+
+
+def _messages(request: Request, ask: Callable[[Request], list[Part]], quote: Callable[[str], str]) -> list[Message]:
+    messages: list[Message] = []
+    for turn in request.history:
+        messages += [("user", ask(turn.request)), ("assistant", [text_part(quote(turn.answer))])]
+    return [*messages, ("user", ask(request))]
 
 
 def _words_of(request: Request) -> str:

@@ -7,12 +7,12 @@ from jinja2 import TemplateError
 
 from ...errors import FoveaError
 from ..families.family import Family
+from ..families.qwen2 import VISION_MARKS
 from .prompt_media import Part, text_part
 
 Message = tuple[str, list[Part]]  # a role, and what it says
 
 _PROBE = "Qz7"
-_QWEN_AROUND = "<|vision_start|>", "<|vision_end|>"  # its processor leaves these to the template
 _FAULTS = TemplateError, TypeError
 
 
@@ -28,14 +28,14 @@ class Template:
         self._system_form = self._find_system_form() if self.source else None
 
     def render(self, system: str, messages: Sequence[Message], **switches: bool) -> str:
-        text = self.render_words(system, messages, **switches)
+        text = self.render_as_is(system, messages, **switches)
         return self._with_one_mark(text, messages) if self._own_mark else text
 
     def greeting(self, **switches: bool) -> str:
         """A prompt to learn the template's habits from."""
-        return self.render_words("", [("user", [text_part("Hello")])], **switches)
+        return self.render_as_is("", [("user", [text_part("Hello")])], **switches)
 
-    def render_words(self, system: str, messages: Sequence[Message], **switches: bool) -> str:
+    def render_as_is(self, system: str, messages: Sequence[Message], **switches: bool) -> str:
         """As the template writes it, whether or not the messages have the images that it expects."""
         if self.source is None:
             return self._render_plain(system, messages)
@@ -122,7 +122,7 @@ class Template:
             return "", {}
         if str(tokens["image"]) in plain:
             return str(tokens["image"]), {}
-        start, end = _QWEN_AROUND if _QWEN_AROUND[0] in self._tokenizer.added_tokens_encoder else ("", "")
+        start, end = VISION_MARKS if VISION_MARKS[0] in self._tokenizer.added_tokens_encoder else ("", "")
         return "", {kind: f"{start}{token}{end}" for kind, token in tokens.items() if token}
 
     def _probe(self, **contents: str | list[Part]) -> str:

@@ -16,6 +16,8 @@ from .family import BoxConvention, Family
 from .llama import read_layer
 from .qwen_files import QWEN2_5_FILES, QWEN2_FILES
 
+VISION_MARKS = "<|vision_start|>", "<|vision_end|>"  # the processor leaves these to the template
+
 
 class QwenBudget(Budget):
     """Qwen keeps an image's size, rounded to whole tokens, between a least and a most number of pixels."""
@@ -71,7 +73,7 @@ class QwenBudget(Budget):
         return f"The frames of this video are at {', '.join(f'{time:.2f}' for time in times)} seconds.\n"
 
     def stamps(self, times: Sequence[float]) -> list[str]:
-        brackets = "<|vision_start|><|vision_end|>"
+        brackets = "".join(VISION_MARKS)
         if not self.stamps_frames:
             return [brackets + self.time_line(times)]
         return [
