@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -27,6 +28,7 @@ from ..request import Request
 Part = dict[str, str]  # of a message, in the form that chat templates read
 
 _TICKS = 1000  # processors want frame numbers and a rate; at this rate, any time has a number
+_OUTLINES: WeakKeyDictionary[Any, tuple[object, BatchFeature]] = WeakKeyDictionary()  # each processor's latest
 
 
 @dataclass(frozen=True)
@@ -134,6 +136,18 @@ class Media:
         budget, processor = self._budget, self._budget.processor
         if self._compact and not (self.frames or self._audios) and "text_kwargs" in options:
             return processor.tokenizer([text], **options["text_kwargs"])  # a processor spends milliseconds on options
+        if not (self._compact and self.images and budget.side):
+            return self._through_processor(text, options)
+        if self._clips or self._audios:
+            return self._widened(self._through_processor(text, options))
+        # Until it is widened, the result is the same for all images, and most runs ask one question about many.
+        key, known = (text, len(self.images)), _OUTLINES.get(processor)
+        if known is None or known[0] != key:
+            known = _OUTLINES[processor] = key, self._through_processor(text, options)
+        return self._widened(known[1])
+
+    def _through_processor(self, text: str, options: dict[str, Any]) -> BatchFeature:
+        budget, processor = self._budget, self._budget.processor
         layout = {"input_data_format": "channels_first", "return_tensors": "pt"}
         if self.images:
             planes = [image.values.permute(2, 0, 1) for image in self.images]
@@ -151,12 +165,12 @@ class Media:
             options |= {"videos": [pixels for pixels, _ in clips], "videos_kwargs": own}
         if self._audios:
             options |= {"audio": self._audios, "audio_kwargs": {"padding": "longest", "return_tensors": "pt"}}
-        inputs = processor(text=[text], **options)
-        return self._widened(inputs) if self._compact and self.images and budget.side else inputs
+        return processor(text=[text], **options)
 
-    def _widened(self, inputs: BatchFeature) -> BatchFeature:
+    def _widened(self, narrow: BatchFeature) -> BatchFeature:
         """Each image's one placeholder as all of them, since the tokenizer takes milliseconds over a thousand."""
         budget, sizes = self._budget, [image.seen for image in self.images]
+        inputs = BatchFeature(dict(narrow))
         repeats = np.ones(len(inputs["input_ids"][0]), np.int64)
         places = np.asarray(inputs["input_ids"][0]) == budget.processor.image_token_id
         if places.sum() != len(sizes):

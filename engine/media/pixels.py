@@ -15,7 +15,8 @@ from ...kernels.transfer import upload
 from .budget import Budget, Size
 
 _FILTERS = {2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
-_HASHERS = ThreadPoolExecutor(2, "fovea")  # hashing takes as long as the text, and lets go of the GIL
+_STRIPS = 4  # hashed side by side: the first token waits for it, and it lets go of the GIL
+_HASHERS = ThreadPoolExecutor(_STRIPS, "fovea")
 _MOST_GPU_REDUCTION = 16  # the GPU's filter must fit its shared memory
 
 
@@ -23,12 +24,13 @@ class Pixels:
     def __init__(self, image: Image, budget: Budget) -> None:
         self.values = torch.from_numpy(np.array(image))  # (height, width, 3)
         self.seen, self.budget = budget.seen(image.size, budget.pixels), budget
-        self._key = _HASHERS.submit(digest, self.values, self.seen, budget.image_options())
+        details = self.seen, budget.image_options()
+        self._digests = [_HASHERS.submit(digest, strip, *details) for strip in self.values.chunk(_STRIPS)]
 
     @property
     def key(self) -> str:
         """The same for any two images that give the vision encoder the same input."""
-        return self._key.result()
+        return "".join(each.result() for each in self._digests)
 
 
 def digest(values: Tensor, *details: object) -> str:

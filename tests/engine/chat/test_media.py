@@ -128,6 +128,15 @@ def test_a_compact_prompt_gives_the_same_inputs(kit, name):
     torch.testing.assert_close(finished, plain.inputs, rtol=0, atol=0)
 
 
+def test_one_question_about_other_images_gets_its_own_tokens(kit):
+    prompter, small, large = kit("qwen3_vl").prompter, noise(64, 64), noise(160, 96)
+    asked = [("A <|im_end|>", [small]), ("A <|im_end|>", [large]), ("A <think>", [small]), ("B", [small])]
+    for request in (Request(*each) for each in (*asked, ("B", [large, small]), ("B", [small, large]))):
+        plain, compact = (prompter.build(request, compact).inputs for compact in (False, True))
+        assert compact.keys() == plain.keys() - {"pixel_values"}
+        assert all(torch.equal(compact[name], plain[name]) for name in compact)
+
+
 def test_the_media_key_follows_pixels_and_budget_only(kit):
     build, image = kit("qwen3_vl").build, Image.new("RGB", (96, 64))
     dotted = image.copy()

@@ -48,7 +48,9 @@ def test_a_reroll_and_a_second_question_start_after_the_image_with_the_same_text
 
 def test_nothing_is_reused_for_other_pixels_another_budget_or_another_backend(vlm):
     answered(vlm, ASK)
-    assert answered(vlm, replace(ASK, images=[noise(256, 256, 1)]))[1] == 0
+    for row in (0, 100, 150, 255):
+        (retouched := ASK.images[0].copy()).putpixel((7, row), (1, 2, 3))
+        assert answered(vlm, replace(ASK, images=[retouched]))[1] == 0
     assert answered(vlm, replace(ASK, system_prompt="Be brief."))[1] == 0
     assert answered(Vlm(vlm.weights, attention="eager"), ASK)[1] == 0
     assert answered(Vlm(vlm.weights, vision_attention="eager"), ASK)[1] == 0
