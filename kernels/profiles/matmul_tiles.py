@@ -32,6 +32,7 @@ class ThinTile(NamedTuple):
 
 THIN_TOKENS = 8
 _LARGE, _SMALL = GemmTile(128, 256, 128, 3, 8), GemmTile(64, 64, 128, 6)  # for fp8 inputs on datacentre GPUs
+_DEEP = GemmTile(64, 64, 256, 4)  # a small one that has a processor to itself
 
 
 def lanes(gpu: Gpu) -> int:
@@ -126,4 +127,5 @@ def rounded_tiles(matrix: Matrix, tokens: int, gpu: Gpu) -> list[tuple[GemmTile,
     across, blocks = -(-matrix.rows // _LARGE.rows), -(-tokens // _LARGE.tokens)
     whole = blocks * across // gpu.processors * gpu.processors // across
     edge = min(whole * _LARGE.tokens, tokens) if (blocks - whole) * across <= gpu.processors // 4 else tokens
-    return [(_LARGE, 0, edge), (_SMALL, edge, tokens)]
+    is_narrow = matrix.rows * _LARGE.tokens <= gpu.processors * _SMALL.rows * _SMALL.tokens
+    return [(_LARGE, 0, edge), (_DEEP if is_narrow else _SMALL, edge, tokens)]

@@ -23,6 +23,13 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def gate_pairs(both: tl.tensor, ACTIVATION: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """The last axis holds a gate and its up projection. They are rounded where separate modules would round."""
+    gate, up = tl.split(both.to(DTYPE).to(tl.float32))
+    return activate(gate, ACTIVATION).to(DTYPE).to(tl.float32) * up
+
+
+@triton.jit
 def _gated(
     gate: tl.tensor,
     up: tl.tensor,

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..formats.matrix import Matrix
 from ..profiles.gpu import Gpu, describe
 from ..profiles.matmul_tiles import gemv_tile, has_e4m3, lanes
-from .activation import activate
+from .activation import gate_pairs
 from .launcher import take_turn
 from .tiles import code_bits, code_pairs, plain_floats, step_and_zero
 
@@ -173,9 +173,7 @@ def _gemv(
     if bias is not None:
         result += tl.load(bias + row).to(tl.float32)
     if ACTIVATION is not None:
-        # Rounded where separate modules would round.
-        gate, up = tl.split(tl.reshape(result.to(DTYPE).to(tl.float32), (ROWS // 2, 2)))
-        result = activate(gate, ACTIVATION).to(DTYPE).to(tl.float32) * up
+        result = gate_pairs(tl.reshape(result, (ROWS // 2, 2)), ACTIVATION, DTYPE)
     output = first + tl.arange(0, ROWS // PARTS)
     tl.store(out + output, result.to(DTYPE), mask=output < outputs)
 

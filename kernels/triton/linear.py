@@ -40,11 +40,16 @@ def linear(x: Tensor, matrix: Matrix, out: Tensor) -> None:
         thin_gemm(x, matrix, None, out)
     elif matrix.scales is None:
         reference.linear(x, matrix, out)  # cuBLAS
-    elif len(x) <= reference.FEW_TOKENS and not reference.rounds(x, matrix):
+    elif reference.rounds(x, matrix):
+        rounded_gemm(x, matrix, None, _room(x, matrix), out)
+    elif len(x) <= reference.FEW_TOKENS:
         gemm(x, matrix, out)
     else:
-        room = matrix.workspace.take("many tokens", _ROOM, torch.uint8, x.device, _ROOM)
-        (rounded_gemm if reference.rounds(x, matrix) else _unpacked_gemm)(x, matrix, room, out)
+        _unpacked_gemm(x, matrix, _room(x, matrix), out)
+
+
+def _room(x: Tensor, matrix: Matrix) -> Tensor:
+    return matrix.workspace.take("many tokens", _ROOM, torch.uint8, x.device, _ROOM)
 
 
 def _unpacked_gemm(x: Tensor, matrix: Matrix, room: Tensor, out: Tensor) -> None:
@@ -62,6 +67,8 @@ def gated_linear(x: Tensor, matrix: Matrix, activation: Activation, scratch: Ten
         gemv(x, matrix.fetched(x.device), activation, None, out)
     elif is_plain and is_thin(len(x), x.element_size(), matrix, describe(x.device)):
         thin_gemm(x, matrix.fetched(x.device), activation, out)
+    elif is_plain and reference.rounds(x, matrix):
+        rounded_gemm(x, matrix.fetched(x.device), activation, _room(x, matrix), out)
     else:
         linear(x, matrix, scratch)
         gate, up = scratch.chunk(2, dim=1)

@@ -11,6 +11,7 @@ from ..formats.matrix import Matrix
 from ..profiles.gpu import describe
 from ..profiles.matmul_tiles import rounded_tiles
 from ..reference.linear import INPUT_GROUPS
+from .activation import gate_pairs
 from .launcher import Launcher, take_short_turn, take_turn
 from .tiles import small_float
 
@@ -89,6 +90,7 @@ def _rounded_gemm(
     out_stride: tl.tensor,
     MULTIPLE: tl.constexpr,
     LAYOUT: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     GROUP: tl.constexpr,
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -103,8 +105,9 @@ def _rounded_gemm(
     band, within = tl.program_id(0) // (_BAND * tl.cdiv(rows, ROWS)), tl.program_id(0) % (_BAND * tl.cdiv(rows, ROWS))
     height = tl.minimum(tl.cdiv(tokens - first, TOKENS) - band * _BAND, _BAND)
     target = first + (band * _BAND + within % height) * TOKENS + tl.arange(0, TOKENS)
-    output = within // height * ROWS + tl.arange(0, ROWS)
-    token, row = tl.minimum(target, tokens - 1), tl.minimum(output, rows - 1)
+    token, row = tl.minimum(target, tokens - 1), tl.minimum(within // height * ROWS + tl.arange(0, ROWS), rows - 1)
+    if ACTIVATION is not None:  # each gate's row beside its up projection's, so that one thread has both sums
+        row = row // 2 + row % 2 * (rows // 2)
     place = tl.arange(0, BLOCK)
     inputs = codes + token[:, None] * columns + place[None, :]
     weights = values + row[None, :].to(tl.int64) * columns + place[:, None]
@@ -126,11 +129,15 @@ def _rounded_gemm(
         result *= tl.load(steps + token)[:, None]
     if bias is not None:
         result += tl.load(bias + row).to(tl.float32)[None, :]
+    if ACTIVATION is not None:
+        result = gate_pairs(tl.reshape(result, (TOKENS, ROWS // 2, 2)), ACTIVATION, out.dtype.element_ty)
+        rows //= 2
+    output = within // height * result.shape[1] + tl.arange(0, result.shape[1])
     places = out + target[:, None].to(tl.int64) * out_stride + output[None, :]
     tl.store(places, result.to(out.dtype.element_ty), mask=(target[:, None] < tokens) & (output[None, :] < rows))
 
 
-def rounded_gemm(x: Tensor, matrix: Matrix, room: Tensor, out: Tensor) -> None:
+def rounded_gemm(x: Tensor, matrix: Matrix, activation: str | None, room: Tensor, out: Tensor) -> None:
     """`room` is bytes of workspace. Tokens that do not fit in it together take turns."""
     gpu, group, columns = describe(x.device), INPUT_GROUPS[matrix.format], matrix.columns
     kind = torch.int8 if matrix.format == "int8" else torch.float8_e4m3fn
@@ -147,7 +154,7 @@ def rounded_gemm(x: Tensor, matrix: Matrix, room: Tensor, out: Tensor) -> None:
                 (-((first - end) // tile.tokens) * -(-matrix.rows // tile.rows), 1, 1),
                 (codes, steps, values, matrix.scales, matrix.bias, results),
                 (first, end, *sizes),
-                (multiple, matrix.layout, group, tile.tokens, tile.rows, tile.block),
+                (multiple, matrix.layout, activation, group, tile.tokens, tile.rows, tile.block),
                 num_warps=tile.warps,
                 num_stages=tile.stages,
             )

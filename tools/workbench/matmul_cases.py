@@ -102,11 +102,14 @@ def check_rounded_inputs(
     x, bias = make.random(tokens, columns) * make.random(tokens, 1).exp(), make.random(rows)
     matrix = replace(make.matrix(format, rows, columns), bias=bias, rounds_inputs=True)
     x[0, -1], x[1] = torch.nan, 0
-    _operations(kind, "linear").linear(x, matrix, out := make.blank(tokens, rows))
-    assert out[0].isnan().all()
+    operations = _operations(kind, "linear")
+    operations.linear(x, matrix, out := make.blank(tokens, rows))
+    operations.gated_linear(x, matrix, "silu", make.blank(tokens, rows), inner := make.blank(tokens, rows // 2))
+    assert out[0].isnan().all() and inner[0].isnan().all()
     rounded = rounded_inputs(x[1:].double(), format)
     assert 0.003 < (rounded - x[1:]).norm() / x[1:].norm() < 0.03
     _assert_close(out[1:], rounded @ matrix.dense(torch.float64).T + bias)
+    _assert_close(inner[1:], _gated(out[1:].double()))
 
 
 def check_experts(
