@@ -37,7 +37,7 @@ def weigh(unit: tl.tensor, factor: tl.tensor, STYLE: tl.constexpr, DTYPE: tl.con
     return (unit * factor).to(DTYPE).to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens", "adds"])
 def _add_norm(
     hidden: tl.tensor,
     update: tl.tensor,
@@ -47,6 +47,7 @@ def _add_norm(
     weight: tl.tensor,
     bias: tl.tensor,
     tokens: tl.tensor,
+    adds: tl.tensor,
     update_eps: tl.tensor,
     eps: tl.tensor,
     UPDATE_STYLE: tl.constexpr,
@@ -67,15 +68,15 @@ def _add_norm(
     layer_scale = 1.0 if scale is None else tl.load(scale).to(tl.float32)
     take_short_turn(EARLY)
     x = tl.load(hidden + place, mask=inside, other=0.0).to(tl.float32)
-    if update is not None:
-        change = tl.load(update + place, mask=inside, other=0.0).to(tl.float32)
-        if UPDATE_STYLE != "skip":
-            change *= inverse_rms(change, update_eps, WIDTH)
-            change = weigh(change, update_factor, UPDATE_STYLE, DTYPE)
-        x = (x + change).to(DTYPE).to(tl.float32)
-        if scale is not None:
-            x = (x * layer_scale).to(DTYPE).to(tl.float32)
-        tl.store(hidden + place, x.to(DTYPE), mask=inside)
+    updated = inside & (adds != 0)  # no constant, so that the first caption waits for one variant less
+    change = tl.load(update + place, mask=updated, other=0.0).to(tl.float32)
+    if UPDATE_STYLE != "skip":
+        change *= inverse_rms(change, update_eps, WIDTH)
+        change = weigh(change, update_factor, UPDATE_STYLE, DTYPE)
+    x = (x + change).to(DTYPE).to(tl.float32)
+    if scale is not None:
+        x = (x * layer_scale).to(DTYPE).to(tl.float32)
+    tl.store(hidden + place, x.to(DTYPE), mask=updated)
     if STYLE == "layer":
         x = tl.where(column < WIDTH, x - tl.sum(x, axis=1, keep_dims=True) / WIDTH, 0.0)
         normed = weigh(x * inverse_rms(x, eps, WIDTH), factor, STYLE, tl.float32)
@@ -101,8 +102,8 @@ def add_norm(
     (update_weight, update_eps, update_style), (weight, eps, style) = unpack(update_norm), unpack(norm)
     _launch.early(
         (-(-tokens // rows), 1, 1),
-        (hidden, update, scale, out, update_weight, weight, norm.bias),
-        (tokens, update_eps, eps),
+        (hidden, hidden if update is None else update, scale, out, update_weight, weight, norm.bias),
+        (tokens, int(update is not None), update_eps, eps),
         (update_style, style, width, rows, block),
         num_warps=8 if block > 1024 else 4,
     )
