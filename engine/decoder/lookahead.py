@@ -38,7 +38,7 @@ class Lookahead:
         self._staged, self._embeddings = self._blank_table(), decoder.table if state.captures else None
         self._live = torch.ones(1, dtype=torch.int64, device=device)
         self._logits = state.logits.new_zeros(MOST_TOKENS, decoder.head.rows)
-        self._pending = self._written = 0  # with any padding; and those of them that lie in the row already
+        self._pending = self._written = 0  # tokens; and those of them that lie in the row already
         # By tokens. Each is captured when it comes a second time: its first run has made the buffers.
         self.graphs: dict[int, Replay | None] = {}
         self.replay_graphs: dict[int, Replay | None] = {}
@@ -49,23 +49,21 @@ class Lookahead:
         Until `keep`, further calls go on from here, with one token each.
         """
         state, first, count, table = self._state, self._pending, len(ids), self._staged.numpy()
-        size = 1 << (count - 1).bit_length() if state.captures else count  # so that four graphs serve all
-        assert first + size <= MOST_TOKENS and (size == 1 or not first)
+        assert first + count <= MOST_TOKENS and (count == 1 or not first)
         if not first:
             for copy, own in zip(self._copy.states, state.cache.states, strict=True):
                 copy[0] = own[0]
-        table[_IDS], table[_CACHED] = [*ids, *[ids[-1]] * (MOST_TOKENS - count)], cached
-        table[_POSITIONS] = np.minimum(_EACH, count - 1) + (position + first)  # none may pass the RoPE table's end
+        table[_IDS, :count], table[_POSITIONS], table[_CACHED] = ids, _EACH + (position + first), cached
         table[_PLACES:] += first
         self._table.copy_(self._staged, non_blocking=True)
-        self._embed_ahead(size)
-        if graph := self.graphs.get(size):
+        self._embed_ahead(count)
+        if graph := self.graphs.get(count):
             graph()
         else:
-            embed = partial(self._embed_ahead, size)
-            self._run_or_capture(self.graphs, size, self._forward, self._copy.states, embed, self._logits[:size])
+            embed = partial(self._embed_ahead, count)
+            self._run_or_capture(self.graphs, count, self._forward, self._copy.states, embed, self._logits[:count])
         self._staged = self._blank_table()
-        self._pending += size
+        self._pending += count
         return self._logits[:count]
 
     def write_early(self, cached: int, count: int) -> None:

@@ -52,11 +52,14 @@ class Sampler:
         self._seen = torch.zeros(rows, vocabulary, dtype=torch.uint8, device=device)
         self._scratch = reference.scratch_for(rows, vocabulary, device)
         self._samplings = [Sampling()] * rows
+        self._is_drawing = False
+        self._accepted_place: int | None = None  # the row of `_ahead` that holds what row 0 has seen by now
         self._masks: list[np.ndarray | None] = [None] * rows  # those in `_allowed`: a row's seldom changes
         for row in range(rows):
             self.configure(row, Sampling())
 
     def configure(self, row: int, sampling: Sampling, prompt: Tensor | None = None, answer: Sequence[int] = ()) -> None:
+        self._catch_up()
         self._samplings[row] = sampling
         top_k = min(sampling.top_k or self._vocabulary, self._vocabulary)
         values = sampling.temperature, top_k, sampling.top_p, sampling.min_p, sampling.repetition_penalty
@@ -71,6 +74,7 @@ class Sampler:
 
     def move(self, source: int, target: int) -> None:
         """Let an answer go on in another row."""
+        self._catch_up()
         self._samplings[target] = self._samplings[source]
         self._host_settings[target] = self._host_settings[source]
         self._seen[target] = self._seen[source]
@@ -78,6 +82,7 @@ class Sampler:
 
     def draw(self, logits: Tensor, rows: Mapping[int, tuple[int, np.ndarray | None]]) -> Tensor:
         """Start drawing a token for each row, given its position and the bits of its allowed tokens."""
+        self._catch_up()
         count, settings, changed = len(logits), self._host_settings.numpy(), []
         for row, (position, allowed) in rows.items():
             settings[row, reference.UNIFORM] = self._samplings[row].uniform(position)
@@ -100,6 +105,7 @@ class Sampler:
         self._host_picked.copy_(self._picked, non_blocking=self._arrived is not None)
         if self._arrived:
             self._arrived.record()
+            self._is_drawing = True
         return self._picked[:count, 0]
 
     @cached_property
@@ -108,6 +114,7 @@ class Sampler:
 
     def draw_ahead(self, logits: Tensor, position: int, allowed: np.ndarray | None, draft: Sequence[int]) -> bool:
         """Draw row 0's next tokens at once, as if the draft were right and the mask stayed. False on a NaN."""
+        self._catch_up()
         ahead, sampling = self._ahead, self._samplings[0]
         ahead._samplings, self._assumed = [sampling] * SPARE_SLOTS, (logits, position, allowed)
         ahead._host_settings.numpy()[:] = self._host_settings.numpy()[0]
@@ -126,12 +133,17 @@ class Sampler:
         if anew or not same:
             return self.draw(logits[place : place + 1], {0: (position + place, allowed)})
         self._host_picked.numpy()[0] = ahead._host_picked.numpy()[place]
-        if self._samplings[0].has_penalty:
-            self._seen[0] = ahead._seen[place]
+        self._accepted_place = place if self._samplings[0].has_penalty else None
         return self._foreseen[place]
+
+    def _catch_up(self) -> None:
+        """Left until it is needed, since after a check the GPU waits for the host."""
+        if self._accepted_place is not None:
+            self._seen[0], self._accepted_place = self._ahead._seen[self._accepted_place], None
 
     def fetch(self) -> list[int | None]:
         """Wait for the last draw alone, not for work queued after it. None marks logits that were not finite."""
-        if self._arrived:
+        if self._arrived and self._is_drawing:
             self._arrived.synchronize()
+            self._is_drawing = False
         return [None if broken else token for token, broken in self._host_picked.tolist()]

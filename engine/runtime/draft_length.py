@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 from .draft_costs import Costs
 
-LENGTHS = 1, 3, 7  # with the token before them, they fill a graph
+LENGTHS = 1, 3, 7  # few, as each needs a graph of its own
 _FADING = 0.8  # of the rounds before
 _READ_IN_A_STEP = 4  # tokens of a backlog, which goes in chunks
 _ALLOWANCE = 0.015  # the share of its time that an answer may spend to see whether drafts have got better

@@ -36,7 +36,7 @@ def _attend_ahead(
     WIDTH: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    take_turn(EARLY)
+    take_turn(EARLY)  # with short turns, as for one token, a check of a quantised model took half as long again
     split, splits, kv_head, kv_heads = tl.program_id(0), tl.num_programs(0), tl.program_id(1), tl.num_programs(1)
     query = tl.program_id(2) * ROWS + tl.arange(0, ROWS)
     live = query < tokens * GROUP

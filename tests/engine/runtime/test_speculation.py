@@ -140,7 +140,7 @@ def test_a_check_runs_in_a_graph(family, monkeypatch):
     vlm.weights.resident.clear()
     assert tokens == expected and not [note for note in report["notes"] if "graph" in note]
     (lookahead,) = used
-    assert sorted(size for size, graph in lookahead.graphs.items() if graph) == [2, 4, 8]
+    assert sorted(size for size, graph in lookahead.graphs.items() if graph) == [2, 3, 5, 8]
     assert any(lookahead.replay_graphs.values()) == (family == "qwen3_5")
 
 
