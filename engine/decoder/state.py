@@ -106,7 +106,8 @@ class DecodeState:
     ) -> Step:
         rows = max((answer.row + 1 for answer in answers), default=0)
         tokens = rows + sum(len(chunk.ids) for chunk in chunks)
-        tokens = token_bucket(tokens) if chunks and self.captures_prompts else tokens
+        if chunks and self.captures_prompts and not self._outruns_the_host(tokens):
+            tokens = token_bucket(tokens)
         segments = self.fill(drawn, tokens, rows, answers, chunks)
         deepstack = self._inputs[1:, :tokens].unbind() if chunks else ()
         return replace(self.step(tokens, rows), segments=segments, attend_prompt=attend_prompt, deepstack=deepstack)
@@ -190,12 +191,15 @@ class DecodeState:
         if pieces := self.capture(lambda _: self._answer(rows), reset, self.logits[:rows]):
             self.graphs[rows] = pieces[0]
 
+    def _outruns_the_host(self, tokens: int) -> bool:
+        """In a batch, the threads that read the next files take half of the host's time."""
+        return tokens * self.decoder.head.columns**2 >= _OUTRUNS_THE_HOST * min(self.rows, 2)
+
     def _prompt_graph(self, step: Step) -> Callable[[Step], None]:
         """A size is captured when it comes a second time, since a capture takes longer than it saves."""
         if not (self.captures and self.captures_prompts and not self.kernels.problems):
             return self.decoder
-        # In a batch, the threads that read the next files take half of the host's time.
-        if step.tokens * self.decoder.head.columns**2 >= _OUTRUNS_THE_HOST * min(self.rows, 2):
+        if self._outruns_the_host(step.tokens):
             return self.decoder
         if step.tokens not in self.prompt_graphs:
             self.prompt_graphs[step.tokens] = None

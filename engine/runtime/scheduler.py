@@ -189,7 +189,7 @@ class Scheduler:
         wanted = max(1, min(self._most_rows, remaining))
         tokens = sequence.longest_chunk
         self._runner.close()
-        roomy = self._runner.rows_that_fit(wanted, self._capacity, LARGE_STEP_TOKENS) == wanted >= _LARGE_BATCH
+        roomy = _LARGE_BATCH <= wanted == self._runner.rows_that_fit(wanted, self._capacity, LARGE_STEP_TOKENS)
         self._step_tokens = LARGE_STEP_TOKENS if roomy else STEP_TOKENS
         if wanted > 1:
             tokens = max(self._step_tokens, tokens, min(tokens * 5 // 4, MOST_CHUNK_TOKENS))
