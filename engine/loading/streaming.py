@@ -4,6 +4,7 @@ transformers still renames, merges and ties the checkpoint's tensors. Its hook f
 """
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from ...errors import FoveaError
 from ...kernels.dispatch import Kernels
 from ...kernels.formats.packing import pack
+from ...kernels.profiles.gpu import triton_problem
 from ...kernels.transfer import upload
 from ...patches.quantised.matrices import join_weights
 from ...patches.quantised.quantise import install, quantise
@@ -176,9 +178,11 @@ def stream_model(
     state = {key: Stored(placer.read, key) for key in tensors}
     config = plan.architecture.config
     try:
-        model, account = plan.architecture.model_class.from_pretrained(
-            None, config=config, state_dict=state, quantization_config=_Settings(lambda: placer), **options
-        )
+        with ThreadPoolExecutor(1, "fovea") as pool:
+            pool.submit(triton_problem, device)  # Triton's first launch takes half a second, and the verdict is kept
+            model, account = plan.architecture.model_class.from_pretrained(
+                None, config=config, state_dict=state, quantization_config=_Settings(lambda: placer), **options
+            )
     except _Stopped as stopped:
         raise stopped.error from None
     finally:
