@@ -34,6 +34,8 @@ def groups_of(items: Iterable[MediaItem], alone: Callable[[MediaItem], bool]) ->
 def encode(model: Any, group: Sequence[MediaItem], device: torch.device) -> Tensor:
     """(1 + deepstack levels, tokens, width)"""
     method, inputs = getattr(model.model, f"get_{group[0].kind}_features"), inputs_of(group, device)
+    if "image_grid_thw" in inputs and hasattr(model.model, "visual"):  # Qwen casts them too, and would keep both
+        inputs["pixel_values"] = inputs["pixel_values"].to(model.model.visual.dtype)
     wanted = inspect.signature(method).parameters
     output = method(**{name: value for name, value in inputs.items() if name in wanted}, return_dict=True)
     levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
