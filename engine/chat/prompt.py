@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
 
+import numpy as np
+import torch
 from PIL.Image import Image
 from torch import Tensor
 
@@ -189,6 +191,9 @@ class Prompter:
             options = {"text_kwargs": options}
         try:
             inputs = media.processed(text, options)
+            for name in ("input_ids", "attention_mask"):  # transformers would walk each list in Python
+                if isinstance(inputs.get(name), list):
+                    inputs[name] = torch.from_numpy(np.array(inputs[name], np.int64))
             inputs.convert_to_tensors("pt")  # only now: the processor counts placeholders slowly in a tensor
         except (ValueError, TypeError) as error:
             raise FoveaError(f"The model's processor refuses this request: {error}") from error
