@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import embedding_bag, linear
+from torch.nn.functional import linear
 
 from ...kernels.dispatch import Kernels
 from ...kernels.reference.norm import Norm, add_norm
 from ...kernels.reference.rope import qk_rope
 from ...kernels.transfer import upload
-from ..override import Attend, Override, overridden
+from ..override import Attend
 from ..transformers_internals import vision_utils
 from .fused import aligned_mlp, gelu_mlp, normalised
 
@@ -86,16 +86,7 @@ def _with_positions(encoder: Any, hidden_states: Tensor, grid_thw: Tensor, **key
     ]
     positions = {name: upload(torch.cat([frame[name] for frame in frames]), hidden_states.device) for name in frames[0]}
     positions["cu_seqlens"] = vision_utils.get_vision_cu_seqlens(grids)
-    overrides: list[Override] = []
-    table = encoder.pos_embed.weight if interpolation else None
-    if type(table) is nn.Parameter and table.device.type in ("cuda", "cpu"):
-        # The encoder would hold each patch's four neighbours in the table at once, which is its peak of memory.
-        places, weights = positions["interp_indices"], positions["interp_weights"]
-        mixed = embedding_bag(places, table.float(), mode="sum", per_sample_weights=weights).to(table.dtype)
-        positions["interp_weights"] = table.new_ones(1, 1)
-        overrides.append((encoder.pos_embed, "forward", lambda _: mixed[:, None]))
-    with overridden(overrides):
-        return type(encoder).forward(encoder, hidden_states, grid_thw, **(positions | keywords))
+    return type(encoder).forward(encoder, hidden_states, grid_thw, **(positions | keywords))
 
 
 @lru_cache(maxsize=32)
