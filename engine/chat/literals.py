@@ -35,6 +35,9 @@ class Literals:
         hidden += found
         return self._pattern.sub(lambda _: str(self._stand_in), text)
 
+    def next_control(self, text: str, start: int) -> re.Match[str] | None:
+        return self._pattern.search(text, start)
+
     def spell_out(self, inputs: dict[str, Tensor], hidden: list[str]) -> dict[str, Tensor]:
         if not hidden:
             return inputs

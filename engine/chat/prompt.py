@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from .grammar import Grammars
 from .literals import Literals
 from .prompt_media import Media, Part, Scaling, text_part
 from .schema import schema_text
+from .system_prompts import SystemPrompts
 from .template import Message, Template
 from .thinking import Thinking
 from .vocabulary import Vocabulary
@@ -30,7 +31,6 @@ from .wording import Wording, Wordings
 
 # Some releases leave their end of turn out of their generation config, or ship none.
 _ENDS_OF_TURN = ("<|im_end|>", "<|endoftext|>", "<end_of_turn>", "<turn|>", "<end_of_utterance>")
-_LONG_SYSTEM = 200  # characters
 
 
 @dataclass
@@ -69,7 +69,7 @@ class Prompter:
         self._generation_config = generation_config
         self._vocabulary = Vocabulary(tokenizer, decoder.vocab_size, self.stops, self._thinking, generation_config)
         self._wordings = Wordings(self._vocabulary, self._literals, self._template.answers_after_space)
-        self._system_tokens = lru_cache(4)(lambda head: len(tokenizer.encode(head, add_special_tokens=False)) - 1)
+        self._system_prompts = SystemPrompts(tokenizer, self._literals)
         self._grammars = Grammars(self._vocabulary)
 
     def build(self, request: Request, compact: bool = False) -> Prompt:
@@ -88,7 +88,7 @@ class Prompter:
         messages = _messages(request, partial(self._question, media=media, hidden=hidden), hide)
         text = self._template.render(system, messages, **self._thinking.switches(thinks))
         text += self._thinking.ending(text, thinks)
-        inputs = self._literals.spell_out(self._process(text, media), hidden)
+        inputs = self._literals.spell_out(self._process(text, system, media), hidden)
         tokens = inputs["input_ids"].shape[1]
         self._check_room(tokens)
         notes = [
@@ -113,7 +113,7 @@ class Prompter:
             wording=wording,
             notes=notes,
             video_scaling=media.video_scaling,
-            system_tokens=self._system_tokens(text.partition(system)[0] + system) if len(system) > _LONG_SYSTEM else 0,
+            system_tokens=self._system_prompts.end(text, system),
         )
 
     def estimate_tokens(self, request: Request) -> int:
@@ -183,9 +183,12 @@ class Prompter:
         # Gemma's model card: images before the text, audio after it.
         return [*media.images_of(request), *media.video_of(request), *words, *media.audio_of(request)]
 
-    def _process(self, text: str, media: Media) -> dict[str, Tensor]:
+    def _process(self, text: str, system: str, media: Media) -> dict[str, Tensor]:
         start = self._tokenizer.bos_token
-        options: dict[str, Any] = {"add_special_tokens": not (start and text.startswith(start))}
+        adds_start = not (start and text.startswith(start))
+        if media.leaves_only_text:  # a processor spends milliseconds on its options
+            return {"input_ids": torch.from_numpy(self._system_prompts.encode(text, system, adds_start))[None]}
+        options: dict[str, Any] = {"add_special_tokens": adds_start}
         options |= {"padding": False, "truncation": False, "max_length": None}  # whatever the tokenizer was saved with
         if self._processor is not self._tokenizer:
             options = {"text_kwargs": options}

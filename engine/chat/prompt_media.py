@@ -131,11 +131,14 @@ class Media:
         self._audios.append(as_heard(request.audio, processor.feature_extractor.sampling_rate, longest))
         return [{"type": "audio"}]
 
+    @property
+    def leaves_only_text(self) -> bool:
+        """Whether the tokens are all that is wanted of the processor."""
+        return self._compact and not (self.frames or self._audios)
+
     def processed(self, text: str, options: dict[str, Any]) -> BatchFeature:
         """The processor's result for the rendered conversation. A compact one has nothing of the images' pixels."""
         budget, processor = self._budget, self._budget.processor
-        if self._compact and not (self.frames or self._audios) and "text_kwargs" in options:
-            return processor.tokenizer([text], **options["text_kwargs"])  # a processor spends milliseconds on options
         if not (self._compact and self.images and budget.side):
             return self._through_processor(text, options)
         if self._clips or self._audios:

@@ -1,8 +1,9 @@
 """A decoder: layers over a loaded model's own weights."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, is_dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -56,6 +57,15 @@ class Layer:
             step.add(self.per_layer_input(step), next_norm, self.per_layer_input.norm, self.scale)
 
 
+def matrices_of(part: Any) -> Iterator[tuple[Any, Matrix]]:
+    """Those of a layer, each after the part that holds it."""
+    for value in vars(part).values():
+        if isinstance(value, Matrix):
+            yield part, value
+        elif is_dataclass(value):
+            yield from matrices_of(value)
+
+
 @dataclass(frozen=True)
 class Decoder:
     embed: Callable[[Tensor], Tensor]
@@ -67,6 +77,7 @@ class Decoder:
     logit_cap: float | None
     dtype: torch.dtype
     deepstack_levels: int = 0
+    has_tied_head: bool = False  # `embed` reads its memory
     table: Matrix | None = None  # where a token's only input is its row of this, on the device
 
     @cached_property

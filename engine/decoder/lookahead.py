@@ -40,8 +40,13 @@ class Lookahead:
         self._logits = state.logits.new_zeros(MOST_TOKENS, decoder.head.rows)
         self._pending = self._written = 0  # tokens; and those of them that lie in the row already
         # By tokens. Each is captured when it comes a second time: its first run has made the buffers.
-        self.graphs: dict[int, Replay | None] = {}
+        self._graphs: dict[bool, dict[int, Replay | None]] = {False: {}, True: {}}
         self.replay_graphs: dict[int, Replay | None] = {}
+
+    @property
+    def graphs(self) -> dict[int, Replay | None]:
+        """Those for the form that the weights have now."""
+        return self._graphs[self._state.compression.is_on]
 
     def run(self, cached: int, position: int, ids: Sequence[int]) -> Tensor:
         """The logits after each of `ids`. The row holds `cached` tokens, and the next would be at `position`.
@@ -111,7 +116,7 @@ class Lookahead:
             self._state.embed(self._ids[tokens])
 
     def _forward(self, tokens: int) -> None:
-        step, decoder = self._step(tokens), self._state.decoder
+        step, decoder = self._step(tokens), self._state.compression.decoder
         if self._embeddings is not None:
             step.run(embedding, self._ids[tokens], self._embeddings, step.hidden)
         decoder(step)

@@ -13,6 +13,7 @@ from ...kernels.dispatch import Kernels, Operation
 from ...kernels.profiles.gpu import is_out_of_memory
 from ...kernels.transfer import upload
 from . import graph
+from .compression import Compression
 from .expert_cache import ExpertCache
 from .kv_cache import KvCache
 from .layers import Decoder
@@ -40,12 +41,14 @@ class DecodeState:
         tokens: int,
         reach: int = 0,
         expert_cache: ExpertCache | None = None,
+        compression: Compression | None = None,
     ) -> None:
         """Each of `rows` sequences may have `capacity` tokens, at positions up to `reach`. A step may have `tokens`."""
         self.decoder, self.kernels, self.attend, self.rows, self.capacity = decoder, kernels, attend, rows, capacity
         self.tokens, device, width = token_bucket(tokens), kernels.device, decoder.head.columns
         self.cache = KvCache(decoder, rows, capacity, device)
         self.expert_cache = expert_cache or ExpertCache(decoder.host_experts, kernels)
+        self.compression = compression or Compression(decoder, kernels)
         self.buffers = Buffers(self.tokens, rows, decoder.dtype, device)
         self.logits = torch.zeros(rows, decoder.head.rows, dtype=decoder.dtype, device=device)
         self._inputs = self.logits.new_zeros(1 + decoder.deepstack_levels, self.tokens, width)
@@ -58,7 +61,7 @@ class DecodeState:
         # Plain torch allocates as it goes, and for each of so many graphs that memory would be set aside.
         self.captures_prompts = self.captures and not kernels.missing and not kernels.problems
         self.problem: str | None = None
-        self.graphs: dict[int, graph.Replay] = {}  # by rows, for steps of answers alone
+        self.graphs: dict[tuple[int, bool], graph.Replay] = {}  # of answers alone, by rows and compression
         self.prompt_graphs: dict[int, Callable[[Step], None] | None] = {}  # by tokens; None after the first use
         self.restart()
 
@@ -93,8 +96,9 @@ class DecodeState:
             rows = self._rows_to_run(rows)
             self._prepare_graph(rows)
             self.fill(drawn, rows, rows, answers, ())
-            self.graphs.get(rows, lambda: self._answer(rows))()
+            self.graphs.get((rows, self.compression.is_on), lambda: self._answer(rows))()
             return
+        self.compression.expand()
         step = self.begin_step(drawn, answers, chunks, attend_prompt)
         self._prompt_graph(step)(step)
         if wanted := self.row_bucket(max([rows, *(chunk.row + 1 for chunk in chunks if chunk.ends_prompt)])):
@@ -176,12 +180,13 @@ class DecodeState:
         )
 
     def _answer(self, rows: int) -> None:
-        step = self.step(rows, rows)
-        self.decoder(step)
-        self.decoder.logits(self.kernels, step.normed, self.logits[:rows])
+        step, decoder = self.step(rows, rows), self.compression.decoder
+        decoder(step)
+        decoder.logits(self.kernels, step.normed, self.logits[:rows])
 
     def _prepare_graph(self, rows: int) -> None:
-        if rows in self.graphs or not self.captures:
+        key = rows, self.compression.is_on
+        if key in self.graphs or not self.captures:
             return
         # No row is live, so this changes no cache. The embeddings are real, as zeros would pass any self-check.
         reset = partial(self.fill, torch.arange(1, rows + 1, device=self.kernels.device), rows, rows, (), ())
@@ -189,7 +194,7 @@ class DecodeState:
             reset()
             self._answer(rows)
         if pieces := self.capture(lambda _: self._answer(rows), reset, self.logits[:rows]):
-            self.graphs[rows] = pieces[0]
+            self.graphs[key] = pieces[0]
 
     def _outruns_the_host(self, tokens: int) -> bool:
         """In a batch, the threads that read the next files take half of the host's time."""

@@ -55,6 +55,7 @@ def read_decoder(model: Any, dtype: torch.dtype) -> Decoder:
             head=matrix_of(model.lm_head),
             logit_cap=getattr(read.config, "final_logit_softcapping", None),
             dtype=dtype,
+            has_tied_head=_share_memory(model.lm_head, read.text.embed_tokens),
             table=read.plain_table(),
             deepstack_levels=len(getattr(getattr(model.config, "vision_config", None), "deepstack_visual_indexes", ())),
         )
@@ -65,3 +66,8 @@ def read_decoder(model: Any, dtype: torch.dtype) -> Decoder:
     if unread := read.unread():
         raise Declined(f"it would leave out the weight {unread[0]}")
     return decoder
+
+
+def _share_memory(one: torch.nn.Module, other: torch.nn.Module) -> bool:
+    addresses = [{each.untyped_storage().data_ptr() for each in module.parameters()} for module in (one, other)]
+    return bool(addresses[0] & addresses[1])

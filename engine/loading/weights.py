@@ -13,6 +13,7 @@ from ...errors import FoveaError
 from ...kernels.dispatch import Kernels
 from ...kernels.profiles.gpu import is_out_of_memory
 from ...patches.quantised.weights import HostTable, HostWeight, QuantisedWeight
+from ..decoder.compression import Compression
 from ..families.registry import family_of
 from .host_copy import HostCopy
 
@@ -46,6 +47,7 @@ class Weights:
         self.cache_bytes_per_token = cache_bytes_per_token(model, self.dtype)
         # Whatever depends on the weights' addresses: graphs, caches and views.
         self.resident: dict[Hashable, Any] = {}
+        self.compression: Compression | None = None  # while a long answer has them compressed
         self.verdicts: dict[tuple[str, ...], str | None] = {}  # of the parity check, which a move does not change
         self.reserved_bytes, self.allows_graphs = 0, True  # ComfyUI's flags set these
         self.spare_bytes = 0  # of the device when it was loaded: room for a drafter, or for experts from the host
@@ -98,12 +100,19 @@ class Weights:
             "has less than that free. Close other programs that use it, or choose a smaller precision or model."
         )
 
+    def expand(self) -> None:
+        """Undo the compression of a long answer. Only a run that has the `turn` may leave the weights compressed."""
+        if self.compression:
+            self.compression.expand()
+            self.compression = None
+
     def offload(self) -> None:
         self._move(torch.device("cpu"))
 
     def _move(self, target: torch.device) -> None:
         if self._place == target:
             return
+        self.expand()
         self._place = None
         self.resident.clear()
         if "kernels" in vars(self):

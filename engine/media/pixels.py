@@ -15,22 +15,38 @@ from ...kernels.transfer import upload
 from .budget import Budget, Size
 
 _FILTERS = {2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
-_STRIPS = 4  # hashed side by side: the first token waits for it, and it lets go of the GIL
+_STRIPS = 4  # hashed side by side: a second question waits for it, and it lets go of the GIL
+_SAMPLED = 32  # every so many rows and columns
 _HASHERS = ThreadPoolExecutor(_STRIPS, "fovea")
 _MOST_GPU_REDUCTION = 16  # the GPU's filter must fit its shared memory
+
+
+class ImageKey:
+    """Equal for any two images that give the vision encoder the same input.
+
+    A sample of its pixels tells that an image is new, so only one that may be known waits for its digests.
+    """
+
+    def __init__(self, values: Tensor, *details: object) -> None:
+        self._sample = values.numpy()[::_SAMPLED, ::_SAMPLED].tobytes()
+        self._digests = [_HASHERS.submit(digest, strip, *details) for strip in values.chunk(_STRIPS)]
+
+    def __hash__(self) -> int:
+        return hash(self._sample)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ImageKey) and self._sample == other._sample and self._whole == other._whole
+
+    @property
+    def _whole(self) -> list[str]:
+        return [each.result() for each in self._digests]
 
 
 class Pixels:
     def __init__(self, image: Image, budget: Budget) -> None:
         self.values = torch.from_numpy(np.array(image))  # (height, width, 3)
         self.seen, self.budget = budget.seen(image.size, budget.pixels), budget
-        details = self.seen, budget.image_options()
-        self._digests = [_HASHERS.submit(digest, strip, *details) for strip in self.values.chunk(_STRIPS)]
-
-    @property
-    def key(self) -> str:
-        """The same for any two images that give the vision encoder the same input."""
-        return "".join(each.result() for each in self._digests)
+        self.key = ImageKey(self.values, self.seen, budget.image_options())
 
 
 def digest(values: Tensor, *details: object) -> str:

@@ -48,6 +48,7 @@ class ActiveRequest:
     answer: Answer
     prompt: Prompt  # without its inputs
     first_token_at: float = 0.0
+    is_long: bool = False  # enough to pay for compressing the weights
 
     def push(self, token: int) -> None:
         self.first_token_at = self.first_token_at or perf_counter()

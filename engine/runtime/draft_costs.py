@@ -5,13 +5,12 @@ the clock must not decide that. `Estimates` therefore go by the bytes that are r
 """
 
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterator
-from dataclasses import is_dataclass
-from typing import Any, Protocol
+from collections.abc import Container, Hashable, Iterator
+from typing import Protocol
 
 from ...kernels.formats.matrix import Matrix
 from ...kernels.profiles.gpu import Gpu
-from ..decoder.layers import Decoder
+from ..decoder.layers import Decoder, Layer, matrices_of
 from ..decoder.lookahead import MOST_TOKENS
 from ..loading.weights import Weights
 
@@ -50,14 +49,15 @@ class Timings:
 
 
 class Estimates:
-    def __init__(self, decoder: Decoder, gpu: Gpu) -> None:
+    def __init__(self, decoder: Decoder, gpu: Gpu, compressed: Container[Matrix] = ()) -> None:
         self._gpu, self._head, self._layers = gpu, decoder.head, len(decoder.layers)
         self._recurrent = len(decoder.layers) - len(decoder.attentions)
         self._bandwidth = gpu.typical_bandwidth
         self._reads = defaultdict[float, float](float)  # seconds, by the share of those weights that a token reads
         for matrix, share in ((decoder.head, 1.0), *(each for layer in decoder.layers for each in _matrices(layer))):
             fetched = matrix.on_host * (1 if share == 1 else _MISSED)
-            self._reads[share] += matrix.nbytes * (1 / self._bandwidth + fetched / _BUS)
+            read = matrix.nbytes * (0.75 if matrix in compressed else 1)
+            self._reads[share] += read * (1 / self._bandwidth + fetched / _BUS)
         self._tokens = defaultdict[Hashable, float](float)
         self.step_seconds = max(self._seconds(1), _ROUND_SECONDS)  # the host launches no faster
         self._checks = [self._check_seconds(drafted) / self.step_seconds for drafted in range(MOST_TOKENS)]
@@ -86,10 +86,7 @@ class Estimates:
         return reading + self._layers * _LAYER_SECONDS
 
 
-def _matrices(part: Any) -> Iterator[tuple[Matrix, float]]:
+def _matrices(layer: Layer) -> Iterator[tuple[Matrix, float]]:
     """Each with the share of it that a token reads."""
-    for value in vars(part).values():
-        if isinstance(value, Matrix):
-            yield value, part.top_k / value.experts if value.values.ndim == 3 else 1.0
-        elif is_dataclass(value):
-            yield from _matrices(value)
+    for part, matrix in matrices_of(layer):
+        yield matrix, part.top_k / matrix.experts if matrix.values.ndim == 3 else 1.0

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from ...kernels.transfer import upload
-from ..decoder.layers import Decoder
+from ..decoder.compression import Compression
 from ..decoder.lookahead import MOST_TOKENS
 from ..loading.weights import Weights
 from .draft_sampler import DraftSampler
@@ -19,8 +19,8 @@ from .trail import Trail
 class DraftHead:
     method = "multi_token_head"
 
-    def __init__(self, head: Weights, decoder: Decoder, asked: Sequence, trail: Trail, sampler: DraftSampler) -> None:
-        self._head, self._decoder, self._asked, self._trail, self._sampler = head, decoder, asked, trail, sampler
+    def __init__(self, head: Weights, model: Compression, asked: Sequence, trail: Trail, sampler: DraftSampler) -> None:
+        self._head, self._model, self._asked, self._trail, self._sampler = head, model, asked, trail, sampler
         self._cache = DynamicCache()
         self._read = 0  # its cache ends before this token's hidden state
 
@@ -42,8 +42,8 @@ class DraftHead:
                 states.append(self._run(self._embedded(np.array([token])), states[-1], offset))
             else:
                 states.append(self._read_until(self._asked.length, answer))
-            logits = states[-1].new_empty(1, self._decoder.head.rows)
-            self._decoder.logits(self._head.kernels, states[-1], logits)
+            logits = states[-1].new_empty(1, self._model.decoder.head.rows)
+            self._model.decoder.logits(self._head.kernels, states[-1], logits)
             return logits
 
         drafted = self._sampler.draft(answer, count, logits_after)
@@ -66,7 +66,7 @@ class DraftHead:
         return self._run(following, states[: stop - start], start)
 
     def _embedded(self, ids: np.ndarray) -> Tensor:
-        return self._decoder.embed(upload(torch.from_numpy(ids), self._head.device))
+        return self._model.decoder.embed(upload(torch.from_numpy(ids), self._head.device))
 
     def _run(self, following: Tensor, states: Tensor, start: int) -> Tensor:
         """The last token's state."""

@@ -29,6 +29,8 @@ def computing_with(weights: Weights) -> Iterator[None]:
     with weights.turn, torch.inference_mode(), ExitStack() as stack:
         if weights.device.type == "cuda":
             stack.enter_context(torch.cuda.device(weights.device))  # Triton launches on the current device
+        weights.expand()  # a callback may have started this run within another
+        stack.callback(weights.expand)
         yield
 
 

@@ -1,6 +1,6 @@
 """A prompt's images, video frames and audio, as the smallest pieces that an encoder can take alone."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
@@ -29,7 +29,7 @@ class MediaItem:
     scaling: Scaling | None = None
 
     @cached_property
-    def key(self) -> str:
+    def key(self) -> Hashable:
         if isinstance(self.content, Pixels):
             return self.content.key
         return "".join(digest(values, name) for name, values in self.content.items())

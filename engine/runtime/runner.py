@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...kernels.profiles.gpu import is_out_of_memory
+from ..decoder.compression import Compression
 from ..decoder.kv_cache import row_bytes
 from ..decoder.layers import Decoder
 from ..decoder.lookahead import Lookahead
@@ -40,6 +42,7 @@ class _Resident:
     """Valid until the weights move."""
 
     decoder: Decoder
+    compression: Compression
     experts: ExpertRoom = field(default_factory=ExpertRoom)
     prefixes: PrefixCache = field(default_factory=PrefixCache)
     spare: tuple[tuple[str, ...], DecodeState, Sampler, Lookahead | None] | None = None
@@ -55,9 +58,10 @@ class Runner:
         """Neighbours in a batch sway the rounding, so only a request `alone` meets other runs' prefixes."""
         self._context, weights, journal = context, context.weights, context.journal
         if _Resident not in weights.resident:
-            weights.resident[_Resident] = _Resident(read_decoder(weights.model, weights.dtype))
+            decoder = read_decoder(weights.model, weights.dtype)
+            weights.resident[_Resident] = _Resident(decoder, Compression(decoder, weights.kernels))
         self._resident: _Resident = weights.resident[_Resident]
-        self.decoder = self._resident.decoder
+        self.decoder, self.compression = self._resident.decoder, self._resident.compression
         shapes = Counter[HeadShape](attention.shape for attention in self.decoder.attentions)
         chosen = {shape: context.patch.step_attention(weights.dtype, *shape, journal) for shape in shapes}
         self._names = tuple(name for name, _ in chosen.values())
@@ -108,7 +112,7 @@ class Runner:
             beside = rows * self._row_bytes(capacity) + sizing.step_bytes(weights, tokens)
             experts = self._resident.experts.cache(weights, self.decoder, None if self._is_frugal else beside)
             given = weights.kernels, self._attend, rows, capacity, tokens + rows
-            self.state = DecodeState(self.decoder, *given, expert_cache=experts)
+            self.state = DecodeState(self.decoder, *given, expert_cache=experts, compression=self.compression)
             if experts.waits_for_host and self.state.captures:
                 self.state.problem = "The decoder ran without CUDA graphs, as only Triton can fetch experts in one."
             if not weights.allows_graphs or experts.waits_for_host:
@@ -181,6 +185,25 @@ class Runner:
         if self.state.problem:
             context.journal.note(self.state.problem)
 
+    def compress(self) -> None:
+        """For the rest of a long answer, in a state of one row."""
+        weights = self._context.weights
+        weights.compression = self.compression
+        try:
+            self.compression.compress()
+            self.state.warm_up()
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            weights.expand()
+            self._context.journal.note("An answer read its weights uncompressed, which is slower, as memory ran out.")
+        self._expand_after_a_failed_check()
+
+    def _expand_after_a_failed_check(self) -> None:
+        """Plain torch would unpack the weights for every token."""
+        if self._context.weights.kernels.problems:
+            self._context.weights.expand()
+
     def look_ahead(self, sequence: Sequence, ids: list[int]) -> Tensor:
         """The logits after each of these tokens of the answer in row 0, which wait until `keep`."""
         self.stopwatch.switch("decode")
@@ -212,6 +235,7 @@ class Runner:
             self.trail.extend(sequence, self.state.normed[:count])
         sequence.length += count
         self._context.decoded_tokens += count
+        self._expand_after_a_failed_check()
 
     def start_answer(self, sequence: Sequence) -> None:
         prompt = sequence.prompt

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from ...errors import FoveaError
 from ...kernels.profiles.gpu import is_out_of_memory
+from ..decoder.compression import BREAK_EVEN_TOKENS
 from . import sizing
 from .context import ActiveRequest, Context, Outcome
 from .request_queue import Job, RequestQueue
@@ -62,6 +63,8 @@ class Scheduler:
         answers = [each for each in self._drawn if self._has_room_for_more(self._running[each])]
         prompts = self._next_prompts()
         alone = len(self._running) == len(answers) == 1 and answers[0].row == 0  # a batch already shares each read
+        if alone and self.rows == 1 and self._turns_out_long(self._running[answers[0]]):
+            runner.compress()
         if alone and self._speculation and self._speculation.is_promising(answers[0], self._running[answers[0]]):
             return self._speculate(self._speculation, answers[0])
         for sequence in prompts:
@@ -114,6 +117,15 @@ class Scheduler:
             for row, work in works.items():
                 context.inspect(work.job.index, runner.state.logits[row])
         runner.draw({row: (len(work.answer.tokens), work.answer.allowed()) for row, work in works.items()})
+
+    @staticmethod
+    def _turns_out_long(work: ActiveRequest) -> bool:
+        """True once for an answer at most."""
+        written = len(work.answer.tokens)
+        if work.is_long or min(written, work.prompt.max_tokens - written - 1) < BREAK_EVEN_TOKENS:
+            return False
+        work.is_long = True
+        return True
 
     @staticmethod
     def _has_room_for_more(work: ActiveRequest) -> bool:

@@ -5,7 +5,7 @@ prompt was in the prefix cache, a prompt is always split at every point from whi
 """
 
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import sha256
@@ -34,11 +34,11 @@ class Sequence:
     images: list[tuple[int, int]]  # the runs of image and video tokens
     media: deque[MediaItem]  # in the order of their tokens; each is let go once the decoder has read it
     splits: list[int]  # from 0 to the length
-    media_keys: Collection[str] = ()  # empty where nothing is to be reused, as a key takes time
+    media_keys: Collection[Hashable] = ()  # empty where nothing is to be reused, as a key takes time
     row: int = -1
     length: int = 0  # the tokens in its row
     features: dict[MediaItem, Tensor] = field(default_factory=dict)
-    prefixes: dict[int, bytes] = field(default_factory=dict)
+    prefixes: dict[int, Hashable] = field(default_factory=dict)
 
     @cached_property
     def reach(self) -> int:
@@ -73,14 +73,15 @@ class Sequence:
 
     def name_prefixes(self, with_media: bool) -> None:
         """A name for each split but the last, equal only where all before it is, the splits included."""
-        chain, start = sha256(), 0
+        chain, start, keys = sha256(), 0, list[Hashable]()
         for stop in self.splits[1:-1]:
             inside = [item for item in self.media if start <= item.places[0] < stop]
             if inside and not with_media:
                 return
-            chain.update(repr((stop, [item.key for item in inside])).encode())
+            keys += (item.key for item in inside)
+            chain.update(repr((stop, len(inside))).encode())
             chain.update(self.ids[start:stop].tobytes() + self.positions[:, start:stop].tobytes())
-            self.prefixes[stop], start = chain.digest(), stop
+            self.prefixes[stop], start = (chain.digest(), *keys), stop
 
 
 def sequence_of(prompt: Prompt, model: Any, ends_of_turn: Collection[int], reuses_media: bool) -> Sequence:

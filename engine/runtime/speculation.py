@@ -49,7 +49,8 @@ class Speculation:
     @cached_property
     def _estimates(self) -> Estimates:
         """Made after the first token, which should not wait for it."""
-        return Estimates(self._runner.decoder, describe(self._context.weights.device))
+        runner = self._runner
+        return Estimates(runner.decoder, describe(self._context.weights.device), runner.compression.matrices)
 
     @property
     def _goes_by_clock(self) -> bool:
@@ -133,7 +134,7 @@ class Speculation:
             if companion.family.is_assistant:
                 drafters.append(DraftAssistant(companion, runner, *given))
             else:
-                drafters.append(DraftHead(companion, runner.decoder, *given))
+                drafters.append(DraftHead(companion, runner.compression, *given))
             self._estimates.add_companion(self._name(drafters[-1]), companion)
         return drafters
 

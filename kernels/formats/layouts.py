@@ -34,6 +34,7 @@ class Layout(NamedTuple):
 
 LAYOUTS: dict[Format, Layout] = {
     "dense": Layout(),
+    "compressed": Layout(16, "headers"),  # see compressed.py. Only for steps of a few tokens
     "int8": Layout(8, "row"),
     "fp8": Layout(8, "row"),
     "fp8_block": Layout(8, "float", 128),

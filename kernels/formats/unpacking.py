@@ -6,11 +6,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .compressed import plain_weights
 from .layouts import GROUP, LAYOUTS, TABLES, TILE_ROWS, Format, Layout
 from .planes import from_planes
 
 
 def unpacked(values: Tensor, scales: Tensor, columns: int, format: Format, dtype: torch.dtype) -> Tensor:
+    if format == "compressed":
+        return plain_weights(values, scales).to(dtype)
     layout = LAYOUTS[format]
     codes = _codes(values, columns, format)
     if not layout.group:

@@ -53,7 +53,8 @@ def has_units_for(format: Format, gpu: Gpu) -> bool:
 
 
 def gemv_tile(matrix: Matrix, gpu: Gpu) -> GemvTile:
-    rows, threads = _coded_gemv(matrix) if matrix.layout.low else _plain_gemv(matrix)
+    rule = _compressed_gemv if matrix.format == "compressed" else _coded_gemv if matrix.layout.low else _plain_gemv
+    rows, threads = rule(matrix)
     return GemvTile(rows, max(threads, lanes(gpu)))
 
 
@@ -71,6 +72,10 @@ def _coded_gemv(matrix: Matrix) -> tuple[int, int]:
     if runs > 192:
         return 4, 128
     return 4, 64 if runs % 64 == 0 and matrix.rows <= 8192 else 32
+
+
+def _compressed_gemv(matrix: Matrix) -> tuple[int, int]:
+    return 2, 128
 
 
 def is_thin(tokens: int, activation_bytes: int, matrix: Matrix, gpu: Gpu) -> bool:

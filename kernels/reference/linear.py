@@ -45,7 +45,8 @@ def linear(x: Tensor, matrix: Matrix, out: Tensor) -> None:
         out.copy_(result if matrix.bias is None else result + matrix.bias)
     else:
         inputs = rounded_inputs(x, matrix.format) if rounds(x, matrix) else x
-        for rows, slab in matrix.slabs(slab_weights(x.device)):
+        # Only a self-check unpacks compressed weights, in mid-answer, where little memory may be left.
+        for rows, slab in matrix.slabs(slab_weights(x.device) // (8 if matrix.format == "compressed" else 1)):
             out[:, rows] = functional.linear(inputs, slab.dense(x.dtype), slab.bias)
 
 

@@ -5,11 +5,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..formats.compressed import blank_headers
 from ..formats.gguf_blocks import GGUF_TYPES, from_gguf
 from ..formats.layouts import LAYOUTS, Format
 from ..formats.matrix import Matrix
 from ..formats.packing import Bits, pack
 from ..formats.published import from_affine, from_fp8_blocks, from_table
+from ..reference.compression import compress
 from ..reference.experts import experts, route, scratch_for
 from ..reference.linear import embedding, gated_linear, linear, unpack
 from . import Samples, makers
@@ -24,6 +26,11 @@ def random_matrix(format: Format, weight: Tensor) -> Matrix:
     device, (*shape, columns), layout = weight.device, weight.shape, LAYOUTS[format]
     if format == "dense":
         return Matrix(weight, columns)
+    if format == "compressed":
+        words = weight.to(torch.bfloat16, copy=True).contiguous().view(torch.int32)
+        headers = blank_headers(len(weight), columns, device)
+        compress(words, headers)
+        return Matrix(words, columns, headers, format=format)
     if format in _ROUNDED:
         return pack(weight, _ROUNDED[format], device)
     generator = torch.Generator(device).manual_seed(columns)

@@ -9,6 +9,7 @@ from ..formats.matrix import Matrix
 from ..profiles.gpu import Gpu, describe
 from ..profiles.matmul_tiles import gemv_tile, has_e4m3, lanes
 from .activation import gate_pairs
+from .compression import BLOCK_RUNS, weight_pairs
 from .launcher import take_turn
 from .tiles import code_bits, code_pairs, plain_floats, step_and_zero
 
@@ -129,6 +130,36 @@ def _coded_rows(
 
 
 @triton.jit
+def _compressed_rows(
+    x: tl.tensor,
+    words: tl.tensor,
+    headers: tl.tensor,
+    row: tl.tensor,
+    COLUMNS: tl.constexpr,
+    THREADS: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> tl.tensor:
+    """Each thread takes one run of 32 columns at a time."""
+    RUNS: tl.constexpr = COLUMNS // 32
+    BLOCK: tl.constexpr = BLOCK_RUNS.value
+    row, word, place = row[:, None], tl.arange(0, THREADS * 4)[None, :], tl.arange(0, THREADS * _RUN)[None, :]
+    place = place // _RUN * 32 + place % _RUN
+    total = tl.zeros((row.shape[0], THREADS * 4), tl.float32)
+    for first in tl.static_range(0, RUNS, THREADS):
+        if first % BLOCK == 0:
+            header = tl.load(headers + row * tl.cdiv(RUNS, BLOCK) + first // BLOCK)
+        run = first % BLOCK + word // 4
+        pairs = weight_pairs(words + row * (COLUMNS // 2), header, first // BLOCK, RUNS, run, word % 4)
+        take_turn(EARLY and first == 0)
+        for part in tl.static_range(4):
+            eight = _load(x, first * 32 + part * _RUN + place, COLUMNS, (first + THREADS) * 32 <= COLUMNS, None)
+            x_even, x_odd = tl.split(tl.reshape(eight.to(tl.float32), (1, THREADS * 4, 2)))
+            total += (pairs[part] << 16).to(tl.float32, bitcast=True) * x_even
+            total += (pairs[part] & -65536).to(tl.float32, bitcast=True) * x_odd
+    return tl.sum(total, axis=1)
+
+
+@triton.jit
 def place_in_stack(expert: tl.tensor, slots: tl.tensor) -> tl.tensor:
     return expert if slots is None else tl.load(slots + expert)
 
@@ -165,7 +196,9 @@ def _gemv(
         row += place_in_stack(tl.load(chosen + pair), slots) * (PARTS * outputs)
         x += pair // pairs_per_x * COLUMNS
         out += pair * outputs
-    if LAYOUT.low > 0:
+    if LAYOUT.scales == "headers":
+        result = _compressed_rows(x, values, scales, row, COLUMNS, THREADS, EARLY)
+    elif LAYOUT.low > 0:
         result = _coded_rows(x, values, scales, row, LAYOUT, COLUMNS, THREADS, EARLY and chosen is None)
     else:
         scale = tl.load(scales + row) if LAYOUT.scales == "row" else 1.0

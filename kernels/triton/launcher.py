@@ -10,6 +10,9 @@ from torch import Tensor
 
 from ..profiles.gpu import describe
 
+_CURRENT_DEVICE = -1
+_NO_HOOKS = None, None, None  # they serve only Triton's own profiler
+
 
 @triton.jit
 def take_turn(EARLY: tl.constexpr) -> None:
@@ -69,7 +72,8 @@ class Launcher:
                 addresses.append(pointer)
         variant = self._variants.get(tuple(key))
         if variant is not None:
-            variant[grid](*addresses, *numbers, *constants)
+            place = *grid, torch._C._cuda_getCurrentRawStream(_CURRENT_DEVICE)
+            variant.run(*place, variant.function, variant.packed_metadata, *_NO_HOOKS, *addresses, *numbers, *constants)
             return
         variant = self._kernel[grid](*pointers, *numbers, *constants, **options)
         # On AMD the variant also depends on the size of each tensor's storage.

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from .compression import BLOCK_RUNS, weight_pairs
 from .tiles import INTERPRETED, ONCE, code_bits, code_pairs, decoded, plain_floats, small_float, step_and_zero
 
 
@@ -21,7 +22,7 @@ def _narrowed(even: tl.tensor, odd: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor
 @triton.jit
 def thread_columns(first: tl.tensor, quarter: tl.tensor, part: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
     """Four threads share the 128 columns from `first`, 16 bytes at a time. Where each one's four eights begin."""
-    WIDE: tl.constexpr = 32 if LAYOUT.low > 0 else 16
+    WIDE: tl.constexpr = 32 if LAYOUT.low > 0 or LAYOUT.scales == "headers" else 16
     return first + part * 8 // WIDE * 4 * WIDE + quarter * WIDE + part * 8 % WIDE
 
 
@@ -39,7 +40,16 @@ def thread_weights(
     """Four times (THREADS, 8) weights at `thread_columns`, each thread's of its own row. Else as `weight_tile`."""
     THREADS: tl.constexpr = row.shape[0]
     eights: tl.tuple = ()
-    if LAYOUT.low > 0:
+    if LAYOUT.scales == "headers":
+        runs = columns // 32
+        run = tl.minimum(first // 32 + quarter, runs - 1)
+        header = tl.load(scales + row * tl.cdiv(runs, BLOCK_RUNS) + run // BLOCK_RUNS)[:, None]
+        start, run = (values + row * (runs * 16))[:, None], run[:, None]
+        pairs = weight_pairs(start, header, run // BLOCK_RUNS, runs, run % BLOCK_RUNS, tl.arange(0, 4)[None, :])
+        for part in tl.static_range(4):
+            eight = tl.join(pairs[part].to(tl.int16), (pairs[part] >> 16).to(tl.int16)).to(DTYPE, bitcast=True)
+            eights += (tl.reshape(eight, (THREADS, 8)),)
+    elif LAYOUT.low > 0:
         BITS: tl.constexpr = code_bits(LAYOUT.bits, LAYOUT.table)
         pairs = code_pairs(values, row, first // 32 + quarter, columns // 32, LAYOUT, 1, False)
         steps, zeros = step_and_zero(scales, row, first // 32 + quarter, columns // 32, LAYOUT, 1, False)

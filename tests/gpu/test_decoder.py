@@ -13,7 +13,9 @@ from fovea_vlm.engine.vlm import Vlm
 from fovea_vlm.errors import FoveaError
 from fovea_vlm.kernels.dispatch import Kernels
 from workbench.checkpoints import FAMILIES, TEXT_ONLY, tiny_checkpoint
+from workbench.compressing import PLAIN_TOKENS, compressing_any_size, weight_bytes
 from workbench.delta_cases import chunk_error
+from workbench.drafting import Scripted, always_drafting, drafting_with
 from workbench.hidden import triton_hidden
 from workbench.one_step import errors_after_a_reused_prefix, errors_in_chunks_and_mixed_steps
 from workbench.parity import logit_errors, noise, uneven_requests
@@ -79,6 +81,19 @@ def test_a_full_batch_in_large_steps_that_drains(family, precision):
     errors, report = logit_errors(load(tiny_checkpoint(family), precision=precision), requests)
     assert (report["batch_size"], report["graph"], set(report["kernels"].values())) == (128, True, {"triton"})
     assert max(each.median() for each in errors) < (0.2 if precision == "fp8" else 0.08)
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5_moe", "gemma4_e4b"])
+def test_a_long_answer_on_compressed_weights(family):
+    vlm = load(tiny_checkpoint(family), precision="bf16")
+    list(vlm.generate(Request("Hi", max_tokens=1)))
+    before, request = weight_bytes(vlm), Request("Describe it.", [noise(96, 64)], max_tokens=40)
+    vlm.weights.resident.clear()
+    with compressing_any_size(), drafting_with(Scripted([0] * 48, lambda _: True)), always_drafting(0, 0, 3):
+        (errors,), report = logit_errors(vlm, [request])
+    vlm.weights.resident.clear()
+    assert report["graph"] and report["kernels"]["compress"] == "triton" and not vlm.weights.kernels.problems
+    assert errors[PLAIN_TOKENS + 1 :].median() < 0.04 and torch.equal(weight_bytes(vlm), before)
 
 
 def test_new_sizes_and_lengths_compile_nothing(monkeypatch):

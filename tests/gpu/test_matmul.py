@@ -16,6 +16,7 @@ from fovea_vlm.kernels.reference.experts import experts, route, scratch_for
 from fovea_vlm.kernels.reference.linear import linear
 from fovea_vlm.kernels.samples import makers
 from fovea_vlm.kernels.samples.matmul import random_matrix
+from workbench.compression_cases import check_products, check_round_trip
 from workbench.matmul_cases import (
     check_experts,
     check_joined,
@@ -37,7 +38,15 @@ def test_linear_layers_equal_float64(format, rows, columns):
         check_linear("triton", GPU, torch.bfloat16, format, tokens=tokens, rows=rows, columns=columns)
 
 
-@pytest.mark.parametrize("format", sorted(LAYOUTS.keys() - {*OWN, "int4_tiled", "affine4_64", "affine8_64"}))
+@pytest.mark.parametrize(("rows", "columns"), [(4096, 12288), (4110, 2560), (1022, 9728), (6144, 4096)])
+def test_compressed_weights_come_back_and_equal_float64(rows, columns):
+    check_round_trip("triton", GPU, rows=rows, columns=columns)
+    check_products(GPU, rows=rows, columns=columns)
+
+
+@pytest.mark.parametrize(
+    "format", sorted(LAYOUTS.keys() - {*OWN, "compressed", "int4_tiled", "affine4_64", "affine8_64"})
+)
 def test_every_format_equals_float64(format):
     dtype = torch.float16 if format in ("Q4_0", "Q5_K") else torch.bfloat16
     for tokens in (1, 3, 70):

@@ -77,7 +77,7 @@ def test_eight_bit_values_keep_their_scales():
     assert torch.equal(from_rows(whole, each[:, 0], CPU).dense(torch.float32), whole * each[:, :1])
 
 
-@pytest.mark.parametrize("format", sorted(LAYOUTS.keys() - {"int4_tiled", "dense"}))
+@pytest.mark.parametrize("format", sorted(LAYOUTS.keys() - {"int4_tiled", "dense", "compressed"}))
 def test_rows_and_columns_move_without_unpacking(format):
     matrix = random_matrix(format, gaussian(6, 256))
     weight, rows, columns = matrix.dense(torch.float32), torch.tensor([[5, 0], [2, 2]]), gaussian(256).argsort()

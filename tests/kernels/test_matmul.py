@@ -25,7 +25,7 @@ from workbench.matmul_cases import (
 
 CPU = torch.device("cpu")
 FORMATS = pytest.mark.parametrize("format", ["dense", "int8", "int4"])
-OTHER_FORMATS = sorted(LAYOUTS.keys() - {"dense", "int8", "int4", "int4_tiled"})
+OTHER_FORMATS = sorted(LAYOUTS.keys() - {"dense", "compressed", "int8", "int4", "int4_tiled"})
 
 
 def gaussian(*shape):

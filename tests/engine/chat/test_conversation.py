@@ -8,6 +8,7 @@ import torch
 
 from fovea_vlm.engine.request import Clip, Request, Turn
 from fovea_vlm.errors import FoveaError
+from workbench.checkpoints import FAMILIES
 from workbench.parity import noise
 
 IMAGE = noise(96, 64)
@@ -135,3 +136,22 @@ def test_threads_do_not_disturb_each_other(kit):
         together = list(pool.map(model.prompter.build, requests))
     for request, prompt in zip(requests, together, strict=True):
         torch.testing.assert_close(prompt.inputs, model.prompter.build(request).inputs, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", [each for each in FAMILIES if each != "paligemma2"])
+@pytest.mark.parametrize("ending", ["", " \n", "<|im_end|><end_of_turn>é"])
+def test_a_known_system_prompt_gives_the_tokens_of_the_whole_text(kit, name, ending):
+    prompter, system = kit(name).prompter, "Write about a red cat. " * 20 + ending
+    for question in ("What now?", "\n and <think> then"):
+        request = Request(question, system_prompt=system)
+        plain, compact = (prompter.build(request, compact).inputs["input_ids"] for compact in (False, True))
+        assert compact.tolist() == plain.tolist()
+
+
+def test_a_known_system_prompt_is_not_tokenised_again(kit, monkeypatch):
+    prompter, tokenizer = kit("qwen3_vl").prompter, kit("qwen3_vl").tokenizer
+    request, texts, encode = Request("One?", system_prompt="Write about a blue dog. " * 20), [], tokenizer.encode
+    prompter.build(request, compact=True)
+    monkeypatch.setattr(tokenizer, "encode", lambda text, **options: texts.append(text) or encode(text, **options))
+    prompter.build(Request("Two?", system_prompt=request.system_prompt), compact=True)
+    assert "Two?" in "".join(texts) and "dog" not in "".join(texts)
