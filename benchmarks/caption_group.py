@@ -34,7 +34,9 @@ _LONG_DOCUMENT = {"type": "array", "items": _ITEM, "minItems": 100}
 def first_caption(vlm: Vlm) -> dict[str, Any]:
     """What the first caption of a process takes beyond a later one: kernels, libraries, self-checks and capture."""
     first, _, third = (answer(vlm, replace(CAPTION, max_tokens=16)) for _ in range(3))
-    return {"wait": first["seconds"] - third["seconds"], "seconds": first["report"]["seconds"]}
+    first_long, later_long = (answer(vlm, replace(CAPTION, max_tokens=48)) for _ in range(2))  # these compress
+    waits = {"short": first["seconds"] - third["seconds"], "long": first_long["seconds"] - later_long["seconds"]}
+    return waits | {"wait": sum(waits.values()), "seconds": first["report"]["seconds"]}
 
 
 def run() -> dict[str, Any]:

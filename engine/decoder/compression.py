@@ -39,7 +39,7 @@ class Compression:
     @property
     def decoder(self) -> Decoder:
         """The one that can read the weights now."""
-        return self._compressed_decoder if self.is_on else self._plain
+        return self.compressed_decoder if self.is_on else self._plain
 
     @cached_property
     def matrices(self) -> list[Matrix]:
@@ -84,7 +84,7 @@ class Compression:
         return forms
 
     @cached_property
-    def _compressed_decoder(self) -> Decoder:
+    def compressed_decoder(self) -> Decoder:
         def form_of(matrix: Matrix) -> Matrix:
             return self._forms.get(matrix, matrix)
 

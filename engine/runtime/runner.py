@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...kernels.profiles.gpu import is_out_of_memory
 from ..decoder.compression import Compression
+from ..decoder.head_start import compiling_products
 from ..decoder.kv_cache import row_bytes
 from ..decoder.layers import Decoder
 from ..decoder.lookahead import Lookahead
@@ -68,7 +69,8 @@ class Runner:
         self._attend = {shape: operation for shape, (_, operation) in chosen.items()}
         self._calls = [(chosen[shape][0], layers) for shape, layers in shapes.items()]
         if self._names not in weights.verdicts:
-            weights.verdicts[self._names] = mismatch(weights, self.decoder, self._attend)
+            with compiling_products(self.decoder, self.compression if alone else None, weights.kernels):
+                weights.verdicts[self._names] = mismatch(weights, self.decoder, self._attend)
         if reason := weights.verdicts[self._names]:
             raise Declined(reason)
         journal.note(*context.patch.notes)

@@ -75,7 +75,9 @@ def _coded_gemv(matrix: Matrix) -> tuple[int, int]:
 
 
 def _compressed_gemv(matrix: Matrix) -> tuple[int, int]:
-    return 2, 128
+    """Each further turn of the threads over a row adds to the time that compiling takes."""
+    runs = matrix.columns // RUN
+    return 4, 128 if runs > 192 else 64 if runs > 96 else 32
 
 
 def is_thin(tokens: int, activation_bytes: int, matrix: Matrix, gpu: Gpu) -> bool:

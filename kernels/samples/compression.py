@@ -10,23 +10,24 @@ from . import Samples, makers
 from .matmul import random_matrix
 
 
-def _weight(device: torch.device) -> Tensor:
+def _weight() -> Tensor:
     """A whole block and a short one, each with exponents that need the last plane."""
     random, _ = makers(torch.device("cpu"), torch.bfloat16)
     weight = random(3, 4096 + 288)
     weight[0, 300], weight[1, 4100] = 0, 1e9
-    return weight.to(device)
+    return weight
 
 
 def round_trip(device: torch.device) -> Samples:
-    weight = _weight(device)
-    yield compress, (weight.view(torch.int32), blank_headers(len(weight), weight.shape[1], device))
+    weight = _weight()
     matrix = random_matrix("compressed", weight)
-    yield expand, (matrix.values, matrix.scales)
+    assert matrix.scales is not None
+    yield compress, (weight.view(torch.int32).to(device), blank_headers(len(weight), weight.shape[1], device))
+    yield expand, (matrix.values.to(device), matrix.scales.to(device))
 
 
 def samples(device: torch.device, dtype: torch.dtype) -> Samples:
     yield from round_trip(device)
     if dtype == torch.bfloat16:
-        (random, blank), matrix = makers(device, dtype), random_matrix("compressed", _weight(device)[::2])
+        (random, blank), matrix = makers(device, dtype), random_matrix("compressed", _weight()[::2].to(device))
         yield linear, (random(1, matrix.columns), matrix, blank(1, matrix.rows))

@@ -82,7 +82,8 @@ def _compress(words: tl.tensor, headers: tl.tensor, runs: tl.tensor) -> None:
     top = tl.max(tl.maximum(block >> 8 & 127, block >> 24 & 127)) + 128
     even, odd = tl.split(tl.permute(tl.reshape(block, (BLOCK_RUNS, 2, 2, 4)), (0, 3, 1, 2)))
     highs, lows = _dealt(even, odd, _HIGH_BYTES, 8)
-    (below, next_below), (low, next_low) = tl.split(top * _EACH_BYTE - highs), tl.split(lows)
+    below, next_below = tl.split(top * _EACH_BYTE - highs)
+    low, next_low = tl.split(lows)
     codes, rest = _dealt(below, next_below, _CODE_BITS, 4)
     run, word = tl.arange(0, BLOCK_RUNS)[:, None], tl.arange(0, 4)[None, :]
     flags = tl.where((rest != 0) & (run < width), 256 << run // _FLAG_RUNS, 0)
