@@ -50,9 +50,13 @@ class Attention:
     v_norm: Norm | None = None
     output_gate: bool = False  # each query head is followed by its gate
 
+    @property
+    def fusing_matrices(self) -> tuple[Matrix, ...]:
+        return (self.qkv,)
+
     def __call__(self, step: Step) -> Tensor:
         heads, kv_heads, dim = self.shape
-        projected = step.project(step.normed, self.qkv, "qkv").view(step.tokens, -1, dim)
+        projected = step.project_stream(self.qkv, "qkv").view(step.tokens, -1, dim)
         q_width = 2 * heads if self.output_gate else heads
         q, kv = projected[:, : q_width : q_width // heads], projected[:, q_width:]
         k, v = (kv[:, :kv_heads], kv[:, -kv_heads:]) if kv.shape[1] else (None, None)

@@ -10,6 +10,7 @@ from ...kernels.reference.activation import Activation
 from ...kernels.reference.experts import experts, route, scratch_for
 from ...kernels.reference.linear import gated_linear
 from ...kernels.reference.norm import Norm, add_norm
+from ...kernels.reference.norm_linear import add_norm_mlp
 from .step import Step
 
 
@@ -19,7 +20,15 @@ class Mlp:
     down: Matrix
     activation: Activation
 
+    @property
+    def fusing_matrices(self) -> tuple[Matrix, ...]:
+        return self.gate_up, self.down
+
     def __call__(self, step: Step) -> Tensor:
+        if addition := step.take_addition():
+            out = step.buffer("update", self.down.rows)
+            step.run(add_norm_mlp, step.hidden, self.gate_up, *addition, self.activation, self.down, out)
+            return out
         wide, inner = step.buffer("gate and up", self.gate_up.rows), step.buffer("inner", self.down.columns)
         step.run(gated_linear, step.normed, self.gate_up, self.activation, wide, inner)
         return step.project(inner, self.down, "update")

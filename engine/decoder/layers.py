@@ -48,13 +48,13 @@ class Layer:
     per_layer_input: PerLayerInput | None = None
     scale: Tensor | None = None
 
-    def __call__(self, step: Step, next_norm: Norm) -> None:
-        step.add(self.mixer(step), self.feed_forward_norm, self.mixer_output_norm)
+    def __call__(self, step: Step, next_norm: Norm, next_mixer: Attention | DeltaRule | None = None) -> None:
+        step.add(self.mixer(step), self.feed_forward_norm, self.mixer_output_norm, reader=self.feed_forward)
         if self.per_layer_input is None:
-            step.add(self.feed_forward(step), next_norm, self.feed_forward_output_norm, self.scale)
+            step.add(self.feed_forward(step), next_norm, self.feed_forward_output_norm, self.scale, next_mixer)
         else:
             step.add(self.feed_forward(step), next_norm, self.feed_forward_output_norm)
-            step.add(self.per_layer_input(step), next_norm, self.per_layer_input.norm, self.scale)
+            step.add(self.per_layer_input(step), next_norm, self.per_layer_input.norm, self.scale, next_mixer)
 
 
 def matrices_of(part: Any) -> Iterator[tuple[Any, Matrix]]:
@@ -97,9 +97,12 @@ class Decoder:
     def __call__(self, step: Step) -> None:
         step.normalise(step.hidden, self.norms[0], "normed")
         for index, (layer, next_norm) in enumerate(zip(self.layers, self.norms[1:], strict=True)):
-            layer(step, next_norm)
+            next_mixer = self.layers[index + 1].mixer if index + 1 < len(self.layers) else None
             if index < len(step.deepstack):
-                step.add(step.deepstack[index], next_norm)
+                layer(step, next_norm)
+                step.add(step.deepstack[index], next_norm, reader=next_mixer)
+            else:
+                layer(step, next_norm, next_mixer)
 
     def logits(self, run: Kernels, normed: Tensor, out: Tensor) -> None:
         run(linear, normed, self.head, out)

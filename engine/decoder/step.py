@@ -11,6 +11,7 @@ from ...kernels.dispatch import Kernels, Operation
 from ...kernels.formats.matrix import Matrix
 from ...kernels.reference.linear import linear
 from ...kernels.reference.norm import Norm, add_norm, rms_norm
+from ...kernels.reference.norm_linear import add_norm_linear, fuses
 from ...patches.attention.masks import Sight
 from .expert_cache import ExpertCache
 
@@ -66,6 +67,15 @@ class Pending(NamedTuple):
     places: Tensor  # how far each token is past those
 
 
+class Addition(NamedTuple):
+    """The arguments of an `add_norm`."""
+
+    update: Tensor
+    update_norm: Norm | None
+    scale: Tensor | None
+    norm: Norm
+
+
 @dataclass
 class Step:
     """Token i is the newest of the answer in row i, for the first `rows`. Then come the segments, and then padding."""
@@ -92,6 +102,7 @@ class Step:
     deepstack: Sequence[Tensor] = ()  # Qwen3-VL adds these image features after its first layers
     # A graph cannot hold work that depends on the segments' lengths, so a capture ends there and goes on after it.
     beyond_graph: Callable[[Callable[["Step"], None], "Step"], None] = lambda work, step: work(step)
+    _addition: Addition | None = field(default=None, init=False)
     _views: dict[Hashable, Tensor] = field(default_factory=dict, init=False)
 
     def buffer(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -112,13 +123,34 @@ class Step:
         self.run(linear, x, matrix, out)
         return out
 
+    def project_stream(self, matrix: Matrix, name: str) -> Tensor:
+        if (addition := self.take_addition()) is None:
+            return self.project(self.normed, matrix, name)
+        out = self.buffer(name, matrix.rows)
+        self.run(add_norm_linear, self.hidden, matrix, *addition, out)
+        return out
+
     def normalise(self, x: Tensor, norm: Norm, name: str) -> Tensor:
         out = self.buffer(name, x.shape[1])
         self.run(rms_norm, x, norm, out)
         return out
 
     def add(
-        self, update: Tensor, next_norm: Norm, update_norm: Norm | None = None, scale: Tensor | None = None
+        self,
+        update: Tensor,
+        next_norm: Norm,
+        update_norm: Norm | None = None,
+        scale: Tensor | None = None,
+        reader: object = None,
     ) -> None:
-        """Add to the residual stream, and normalise it for its next reader."""
-        self.run(add_norm, self.hidden, update, update_norm, scale, next_norm, self.normed)
+        """Add to the residual stream, and normalise it. A `reader` that can fuse the two is left to do them itself."""
+        matrices = getattr(reader, "fusing_matrices", ())
+        if matrices and all(fuses(self.hidden, each) for each in matrices):
+            self._addition = Addition(update, update_norm, scale, next_norm)
+        else:
+            self.run(add_norm, self.hidden, update, update_norm, scale, next_norm, self.normed)
+
+    def take_addition(self) -> Addition | None:
+        """What `add` has left to the caller. Then `normed` is out of date."""
+        addition, self._addition = self._addition, None
+        return addition

@@ -23,6 +23,7 @@ class GemmTile(NamedTuple):
     stages: int
     warps: int = 4
     lines: int = 0  # of 128 bytes in each row, that are fetched before the input is there
+    persistent: bool = False  # each program takes many tiles
 
 
 class ThinTile(NamedTuple):
@@ -31,8 +32,10 @@ class ThinTile(NamedTuple):
 
 
 THIN_TOKENS = 8
-_LARGE, _SMALL = GemmTile(128, 256, 128, 3, 8), GemmTile(64, 64, 128, 6)  # for fp8 inputs on datacentre GPUs
-_DEEP = GemmTile(64, 64, 256, 4)  # a small one that has a processor to itself
+# For fp8 inputs on datacentre GPUs.
+_LARGE, _SMALL = GemmTile(128, 256, 128, 3, 8), GemmTile(64, 64, 128, 6, lines=16)
+_HOPPER_LARGE = _LARGE._replace(stages=4, lines=4, persistent=True)
+_DEEP = GemmTile(64, 64, 256, 4, lines=16)  # a small one that has a processor to itself
 
 
 def lanes(gpu: Gpu) -> int:
@@ -135,4 +138,4 @@ def rounded_tiles(matrix: Matrix, tokens: int, gpu: Gpu) -> list[tuple[GemmTile,
     whole = blocks * across // gpu.processors * gpu.processors // across
     edge = min(whole * _LARGE.tokens, tokens) if (blocks - whole) * across <= gpu.processors // 4 else tokens
     is_narrow = matrix.rows * _LARGE.tokens <= gpu.processors * _SMALL.rows * _SMALL.tokens
-    return [(_LARGE, 0, edge), (_DEEP if is_narrow else _SMALL, edge, tokens)]
+    return [(_HOPPER_LARGE if gpu.sm == 90 else _LARGE, 0, edge), (_DEEP if is_narrow else _SMALL, edge, tokens)]

@@ -5,17 +5,12 @@ from math import gcd
 
 import torch
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..profiles.attention_tiles import Profile, Tile, always_masks, tile_for
 from ..profiles.gpu import describe
 from ..reference.attention import Mask
 from .flash import Shape, flash
-
-
-class _Descriptor(TensorDescriptor):
-    def __post_init__(self) -> None:
-        """Triton's checks take longer than the launch, and `aligned` has seen to what they check."""
+from .launcher import Descriptor
 
 
 def attention(
@@ -76,7 +71,7 @@ def launch(
     parts = (k, shape.main), (k, shape.key_tail), (v, shape.value_width), (v, shape.tail)
     if profile.descriptors:
         sources: list[object] = [
-            _Descriptor(x, x.shape, x.stride(), [1, 1, tile.keys, width]) if width else None for x, width in parts
+            Descriptor(x, x.shape, x.stride(), [1, 1, tile.keys, width]) if width else None for x, width in parts
         ]
     else:
         sources = [x if width else None for x, width in parts]

@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..profiles.gpu import describe
 
@@ -28,6 +29,11 @@ def take_short_turn(EARLY: tl.constexpr) -> None:
     if EARLY:
         tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
+
+
+class Descriptor(TensorDescriptor):
+    def __post_init__(self) -> None:
+        """Triton's checks take longer than the launch. The caller sees to it that every row starts on 16 bytes."""
 
 
 class Launcher:

@@ -41,14 +41,14 @@ def linear(x: Tensor, matrix: Matrix, out: Tensor) -> None:
     elif matrix.scales is None:
         reference.linear(x, matrix, out)  # cuBLAS
     elif reference.rounds(x, matrix):
-        rounded_gemm(x, matrix, None, _room(x, matrix), out)
+        rounded_gemm(x, matrix, None, room_of(x, matrix), out)
     elif len(x) <= reference.FEW_TOKENS:
         gemm(x, matrix, out)
     else:
-        _unpacked_gemm(x, matrix, _room(x, matrix), out)
+        _unpacked_gemm(x, matrix, room_of(x, matrix), out)
 
 
-def _room(x: Tensor, matrix: Matrix) -> Tensor:
+def room_of(x: Tensor, matrix: Matrix) -> Tensor:
     return matrix.workspace.take("many tokens", _ROOM, torch.uint8, x.device, _ROOM)
 
 
@@ -68,7 +68,7 @@ def gated_linear(x: Tensor, matrix: Matrix, activation: Activation, scratch: Ten
     elif is_plain and is_thin(len(x), x.element_size(), matrix, describe(x.device)):
         thin_gemm(x, matrix.fetched(x.device), activation, out)
     elif is_plain and reference.rounds(x, matrix):
-        rounded_gemm(x, matrix.fetched(x.device), activation, _room(x, matrix), out)
+        rounded_gemm(x, matrix.fetched(x.device), activation, room_of(x, matrix), out)
     else:
         linear(x, matrix, scratch)
         gate, up = scratch.chunk(2, dim=1)

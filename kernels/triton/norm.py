@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ..reference.norm import Norm
 from .launcher import Launcher, take_short_turn
+from .rounding import fp8_rows, fp8_step
 
 
 def unpack(norm: Norm | None) -> tuple[Tensor | None, float, str]:
@@ -46,6 +47,7 @@ def _add_norm(
     update_weight: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
+    steps: tl.tensor,
     tokens: tl.tensor,
     adds: tl.tensor,
     update_eps: tl.tensor,
@@ -57,7 +59,7 @@ def _add_norm(
     BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    DTYPE: tl.constexpr = out.dtype.element_ty
+    DTYPE: tl.constexpr = hidden.dtype.element_ty
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, BLOCK)[None, :]
     place = row * WIDTH + column
@@ -83,7 +85,12 @@ def _add_norm(
         normed += tl.load(bias + column, mask=column < WIDTH, other=0.0).to(tl.float32)
     else:
         normed = weigh(x * inverse_rms(x, eps, WIDTH), factor, STYLE, DTYPE)
-    tl.store(out + place, normed.to(DTYPE), mask=inside)
+    if steps is None:
+        tl.store(out + place, normed.to(DTYPE), mask=inside)
+    else:
+        codes, exponent = fp8_rows(normed)
+        tl.store(out + place, codes, mask=inside)
+        tl.store(steps + row, fp8_step(exponent), mask=row < tokens)
 
 
 _launch = Launcher(_add_norm)
@@ -94,15 +101,22 @@ def rms_norm(x: Tensor, norm: Norm, out: Tensor) -> None:
 
 
 def add_norm(
-    hidden: Tensor, update: Tensor | None, update_norm: Norm | None, scale: Tensor | None, norm: Norm, out: Tensor
+    hidden: Tensor,
+    update: Tensor | None,
+    update_norm: Norm | None,
+    scale: Tensor | None,
+    norm: Norm,
+    out: Tensor,
+    steps: Tensor | None = None,
 ) -> None:
+    """With `steps`, each token goes out as fp8 with a step of its own."""
     tokens, width = hidden.shape
     block = 1 << (width - 1).bit_length()
     rows = max(1, 1024 // block)
     (update_weight, update_eps, update_style), (weight, eps, style) = unpack(update_norm), unpack(norm)
     _launch.early(
         (-(-tokens // rows), 1, 1),
-        (hidden, hidden if update is None else update, scale, out, update_weight, weight, norm.bias),
+        (hidden, hidden if update is None else update, scale, out, update_weight, weight, norm.bias, steps),
         (tokens, int(update is not None), update_eps, eps),
         (update_style, style, width, rows, block),
         num_warps=8 if block > 1024 else 4,

@@ -1,5 +1,7 @@
 """Many tokens times an 8-bit matrix on the 8-bit tensor cores. The tokens are rounded to that type first."""
 
+from collections.abc import Iterator
+from itertools import accumulate
 from math import gcd
 
 import torch
@@ -11,64 +13,13 @@ from ..formats.matrix import Matrix
 from ..profiles.gpu import describe
 from ..profiles.matmul_tiles import rounded_tiles
 from ..reference.linear import INPUT_GROUPS
-from .activation import gate_pairs
-from .launcher import Launcher, take_short_turn, take_turn
-from .tiles import small_float
+from .activation import activate, gate_pairs
+from .launcher import Launcher, take_turn
+from .persistent_gemm import persistent_gemm, tile_place
+from .rounding import fp8_rows, round_inputs, store_exponents
+from .tiles import prefetch, small_float
 
-_ROUNDED_BLOCK = 2048
 _BAND = tl.constexpr(8)  # blocks of tokens that take their turn at the same weights, which stay in the cache
-
-
-@triton.jit
-def _step(size: tl.tensor, spoilt: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    """A maximum ignores NaN, and a NaN must reach the answer: `spoilt` is NaN or zero."""
-    return tl.maximum(size / (127.0 if TYPE.is_int() else 448.0), 1e-30) + spoilt
-
-
-@triton.jit
-def _rounded(scaled: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    if TYPE.is_int():
-        scaled = (scaled + 12582912.0).to(tl.int32, bitcast=True)  # the sum's lowest bits are the nearest integer
-    return scaled.to(TYPE)
-
-
-@Launcher
-@triton.jit(do_not_specialize=["tokens"])
-def _round_inputs(
-    x: tl.tensor,
-    codes: tl.tensor,
-    steps: tl.tensor,
-    tokens: tl.tensor,
-    COLUMNS: tl.constexpr,
-    GROUP: tl.constexpr,
-    BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
-) -> None:
-    TYPE: tl.constexpr = codes.dtype.element_ty
-    take_short_turn(EARLY)
-    token = tl.program_id(0)
-    x += token.to(tl.int64) * COLUMNS
-    codes += token.to(tl.int64) * COLUMNS
-    if GROUP == 0:
-        size, spoilt = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
-        for start in range(0, COLUMNS, BLOCK):
-            column = start + tl.arange(0, BLOCK)
-            some = tl.load(x + column, mask=column < COLUMNS, other=0.0).to(tl.float32)
-            size, spoilt = tl.maximum(size, tl.abs(some)), spoilt + some * 0
-        step = _step(tl.max(size), tl.sum(spoilt), TYPE)
-        tl.store(steps + token, step)
-        for start in range(0, COLUMNS, BLOCK):
-            column = start + tl.arange(0, BLOCK)
-            some = tl.load(x + column, mask=column < COLUMNS, other=0.0).to(tl.float32)
-            tl.store(codes + column, _rounded(some * (1 / step), TYPE), mask=column < COLUMNS)
-    else:
-        for start in range(0, COLUMNS, BLOCK):
-            group = start // GROUP + tl.arange(0, BLOCK // GROUP)
-            place = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
-            block = tl.load(x + place, mask=place < COLUMNS, other=0.0).to(tl.float32)
-            each = _step(tl.max(tl.abs(block), 1), tl.sum(block * 0, 1), TYPE)
-            tl.store(steps + group * tokens + token, each, mask=group * GROUP < COLUMNS)
-            tl.store(codes + place, _rounded(block * (1 / each)[:, None], TYPE), mask=place < COLUMNS)
 
 
 @Launcher
@@ -82,6 +33,7 @@ def _rounded_gemm(
     values: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
+    exponents: tl.tensor,
     out: tl.tensor,
     first: tl.tensor,
     tokens: tl.tensor,
@@ -95,19 +47,22 @@ def _rounded_gemm(
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    LINES: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     tl.static_assert(GROUP + LAYOUT.group == 0 or GROUP + LAYOUT.group == BLOCK)
     # This tells the compiler that rows are aligned.
     rows, columns = rows // MULTIPLE * MULTIPLE, columns // MULTIPLE * MULTIPLE
     out_stride = out_stride // MULTIPLE * MULTIPLE
-    take_turn(EARLY)
-    band, within = tl.program_id(0) // (_BAND * tl.cdiv(rows, ROWS)), tl.program_id(0) % (_BAND * tl.cdiv(rows, ROWS))
-    height = tl.minimum(tl.cdiv(tokens - first, TOKENS) - band * _BAND, _BAND)
-    target = first + (band * _BAND + within % height) * TOKENS + tl.arange(0, TOKENS)
-    token, row = tl.minimum(target, tokens - 1), tl.minimum(within // height * ROWS + tl.arange(0, ROWS), rows - 1)
+    token_block, row_block = tile_place(tl.program_id(0), tl.cdiv(tokens - first, TOKENS), tl.cdiv(rows, ROWS), _BAND)
+    target = first + token_block * TOKENS + tl.arange(0, TOKENS)
+    token, row = tl.minimum(target, tokens - 1), tl.minimum(row_block * ROWS + tl.arange(0, ROWS), rows - 1)
     if ACTIVATION is not None:  # each gate's row beside its up projection's, so that one thread has both sums
         row = row // 2 + row % 2 * (rows // 2)
+    if EARLY and LINES > 0:
+        line = tl.minimum(tl.arange(0, LINES) * 128, columns - 1)
+        prefetch(values + row[:, None].to(tl.int64) * columns + line[None, :])
+    take_turn(EARLY)
     place = tl.arange(0, BLOCK)
     inputs = codes + token[:, None] * columns + place[None, :]
     weights = values + row[None, :].to(tl.int64) * columns + place[:, None]
@@ -129,32 +84,58 @@ def _rounded_gemm(
         result *= tl.load(steps + token)[:, None]
     if bias is not None:
         result += tl.load(bias + row).to(tl.float32)[None, :]
+    WIDTH: tl.constexpr = ROWS if ACTIVATION is None else ROWS // 2
+    output = row_block * WIDTH + tl.arange(0, WIDTH)
     if ACTIVATION is not None:
-        result = gate_pairs(tl.reshape(result, (TOKENS, ROWS // 2, 2)), ACTIVATION, out.dtype.element_ty)
         rows //= 2
-    output = within // height * result.shape[1] + tl.arange(0, result.shape[1])
+        pairs = tl.reshape(result, (TOKENS, WIDTH, 2))
+        if exponents is None:
+            result = gate_pairs(pairs, ACTIVATION, out.dtype.element_ty)
+        else:
+            gate, up = tl.split(pairs)
+            result, exponent = fp8_rows(tl.where(output[None, :] < rows, activate(gate, ACTIVATION) * up, 0.0))
+            store_exponents(exponents, exponent, target, tokens, row_block * WIDTH, rows, WIDTH)
     places = out + target[:, None].to(tl.int64) * out_stride + output[None, :]
     tl.store(places, result.to(out.dtype.element_ty), mask=(target[:, None] < tokens) & (output[None, :] < rows))
 
 
+def rounded_product(
+    codes: Tensor, steps: Tensor, matrix: Matrix, activation: str | None, exponents: Tensor | None, out: Tensor
+) -> None:
+    """With `exponents`, the activation's results are rounded to fp8 in their turn, and wait for `join_parts`."""
+    sizes, values = (matrix.rows, matrix.columns, out.stride(0)), matrix.values.view(codes.dtype)
+    multiple, group = 1 if gcd(*sizes) % 16 else 16, INPUT_GROUPS[matrix.format]
+    # An empty grid compiles, and launches nothing.
+    for tile, first, end in rounded_tiles(matrix, len(codes), describe(codes.device)):
+        if tile.persistent and gcd(multiple, values.data_ptr(), out.data_ptr()) == 16:
+            persistent_gemm(codes, steps, matrix, activation, exponents, out, tile, end)
+            continue
+        _rounded_gemm.early(
+            (-((first - end) // tile.tokens) * -(-matrix.rows // tile.rows), 1, 1),
+            (codes, steps, values, matrix.scales, matrix.bias, exponents, out),
+            (first, end, *sizes),
+            (multiple, matrix.layout, activation, group, tile.tokens, tile.rows, tile.block, tile.lines),
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )
+
+
+def in_turns(tokens: int, room: Tensor, *needs: tuple[torch.dtype, int]) -> Iterator[tuple[slice, list[Tensor]]]:
+    """As many tokens at a time as `room` has bytes for, each with so many values of each type."""
+    sizes = [dtype.itemsize * count for dtype, count in needs]
+    most = len(room) // sum(sizes) // 16 * 16
+    for first in range(0, tokens, most):
+        some = min(most, tokens - first)
+        places = zip(accumulate(sizes, initial=0), sizes, needs, strict=False)
+        yield (
+            slice(first, first + some),
+            [room[most * at : most * at + some * size].view(kind).view(some, -1) for at, size, (kind, _) in places],
+        )
+
+
 def rounded_gemm(x: Tensor, matrix: Matrix, activation: str | None, room: Tensor, out: Tensor) -> None:
-    """`room` is bytes of workspace. Tokens that do not fit in it together take turns."""
-    gpu, group, columns = describe(x.device), INPUT_GROUPS[matrix.format], matrix.columns
-    kind = torch.int8 if matrix.format == "int8" else torch.float8_e4m3fn
-    step_bytes = 4 * (-(-columns // group) if group else 1)
-    most = len(room) // (columns + step_bytes) // 16 * 16
-    steps, codes = room[: most * step_bytes].view(torch.float32), room[most * step_bytes :].view(kind)
-    sizes, values = (matrix.rows, columns, out.stride(0)), matrix.values.view(kind)
-    multiple = 1 if gcd(*sizes) % 16 else 16
-    for some, results in zip(x.split(most), out.split(most), strict=True):
-        tokens = len(some)
-        _round_inputs.early((tokens, 1, 1), (some, codes, steps), (tokens,), (columns, group, _ROUNDED_BLOCK))
-        for tile, first, end in rounded_tiles(matrix, tokens, gpu):  # an empty grid compiles, and launches nothing
-            _rounded_gemm.early(
-                (-((first - end) // tile.tokens) * -(-matrix.rows // tile.rows), 1, 1),
-                (codes, steps, values, matrix.scales, matrix.bias, results),
-                (first, end, *sizes),
-                (multiple, matrix.layout, activation, group, tile.tokens, tile.rows, tile.block),
-                num_warps=tile.warps,
-                num_stages=tile.stages,
-            )
+    group, columns = INPUT_GROUPS[matrix.format], matrix.columns
+    needs = (torch.int8 if group else torch.float8_e4m3fn, columns), (torch.float32, -(-columns // (group or columns)))
+    for some, (codes, steps) in in_turns(len(x), room, *needs):
+        round_inputs(x[some], group, codes, steps)
+        rounded_product(codes, steps, matrix, activation, None, out[some])

@@ -19,6 +19,7 @@ from fovea_vlm.kernels.samples.matmul import random_matrix
 from workbench.compression_cases import check_products, check_round_trip
 from workbench.matmul_cases import (
     check_experts,
+    check_fused_norm,
     check_joined,
     check_linear,
     check_rounded_inputs,
@@ -73,6 +74,16 @@ def test_rounded_inputs_equal_float64(format):
     if not has_units_for("fp8", describe(GPU)):
         pytest.skip("this GPU has no FP8 units")
     check_rounded_inputs("triton", GPU, format, tokens=1100, rows=4080, columns=2832)
+
+
+@pytest.mark.parametrize(
+    ("format", "tokens", "inner"),
+    [("fp8", 4290, 4112), ("fp8", 100, 4112), ("fp8", 1100, 2100), ("fp8_block", 300, 2176)],
+)
+def test_fused_norms_and_mlps_equal_float64(format, tokens, inner):
+    if not has_units_for("fp8", describe(GPU)):
+        pytest.skip("this GPU has no FP8 units")
+    check_fused_norm("triton", GPU, format, tokens=tokens, width=2832, inner=inner)
 
 
 @pytest.mark.parametrize("format", [*OWN, "Q4_K"])

@@ -1,5 +1,6 @@
 """The weight formats, and the matmuls against float64."""
 
+from contextlib import contextmanager
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -9,13 +10,15 @@ import torch
 from fovea_vlm.kernels.formats import packing, torch_matmuls
 from fovea_vlm.kernels.formats.layouts import LAYOUTS
 from fovea_vlm.kernels.formats.packing import pack, packed_bytes
-from fovea_vlm.kernels.profiles.matmul_tiles import rounded_tiles
+from fovea_vlm.kernels.profiles.matmul_tiles import GemmTile, rounded_tiles
 from fovea_vlm.kernels.reference.experts import route
+from fovea_vlm.kernels.reference.norm import Norm
 from fovea_vlm.kernels.samples.matmul import random_matrix
 from workbench.cross_compile import compile_for, cross_compiled, gpu_named
 from workbench.interpreter import interpreted
 from workbench.matmul_cases import (
     check_experts,
+    check_fused_norm,
     check_joined,
     check_linear,
     check_rounded_inputs,
@@ -101,6 +104,7 @@ def test_references_of_joined_rows_and_rounded_inputs():
     check_joined("reference", CPU, torch.float32, tokens=3, columns=256)
     for format in ("fp8", "fp8_block", "int8"):
         check_rounded_inputs("reference", CPU, format, tokens=130, rows=24, columns=300)
+    check_fused_norm("reference", CPU, "fp8", tokens=70, width=144, inner=176)
 
 
 @FORMATS
@@ -168,13 +172,12 @@ def test_kernels_for_joined_rows():
         check_joined("triton", CPU, torch.float32, tokens=tokens, columns=256)
 
 
-@pytest.mark.parametrize("format", ["fp8", "fp8_block", "int8"])
-@pytest.mark.xdist_group("interpreter")
-@interpreted
-def test_kernels_for_rounded_inputs(format):
+@contextmanager
+def rounding_in_turns(tiles):
+    """In so little room the tokens take turns. `tiles` are a large one for the first 16 and a small one, or none."""
     from triton.runtime import interpreter
 
-    from fovea_vlm.kernels.triton import linear
+    from fovea_vlm.kernels.triton import linear, rounded_gemm
 
     convert = interpreter._convert_float
 
@@ -183,9 +186,28 @@ def test_kernels_for_rounded_inputs(format):
             return convert(data, source, target, rounding)
         return torch.from_numpy(data).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
 
-    # In so little room the tokens take turns.
-    with patch.object(linear, "_ROOM", 16384), patch.object(interpreter, "_convert_float", mended):
-        check_rounded_inputs("triton", CPU, format, tokens=130, rows=24, columns=144)
+    def chosen(matrix, tokens, gpu):
+        edge = tokens // 32 * 16
+        return [(tiles[0], 0, edge), (tiles[1], edge, tokens)] if tiles else rounded_tiles(matrix, tokens, gpu)
+
+    with (
+        patch.object(linear, "_ROOM", 16384),
+        patch.object(interpreter, "_convert_float", mended),
+        patch.object(rounded_gemm, "rounded_tiles", chosen),
+    ):
+        yield
+
+
+@pytest.mark.parametrize(
+    ("format", "persistent"), [("fp8", False), ("fp8", True), ("fp8_block", False), ("int8", False)]
+)
+@pytest.mark.xdist_group("interpreter")
+@interpreted
+def test_kernels_for_rounded_inputs(format, persistent):
+    with rounding_in_turns(persistent and (GemmTile(16, 128, 64, 1, persistent=True), GemmTile(16, 64, 64, 1))):
+        check_rounded_inputs("triton", CPU, format, tokens=130, rows=160 if persistent else 24, columns=144)
+        if format != "int8":
+            check_fused_norm("triton", CPU, format, tokens=130, width=144, inner=176)
 
 
 @pytest.mark.xdist_group("interpreter")
@@ -272,6 +294,29 @@ def test_rdna4_loads_a_batchs_inputs_as_vectors(release):
 def test_many_tokens_use_the_fp8_units(arch, instruction, release):
     _, product = compiled(arch, "fp8", 200)
     assert instruction in product.assembly and not product.spilled_bytes
+
+
+@pytest.mark.xdist_group("cross_compile")
+@pytest.mark.parametrize(
+    ("arch", "release"),
+    [
+        *[("sm_89", "oldest"), ("sm_90", "oldest")],
+        *(pytest.param(arch, "installed", marks=pytest.mark.full) for arch in ("sm_90", "sm_100", "sm_120", "gfx1201")),
+    ],
+)
+@cross_compiled
+def test_the_fused_mlp_fits_and_spills_nothing(arch, release):
+    from fovea_vlm.kernels.triton.norm_linear import add_norm_mlp
+
+    gate_up, down = (
+        replace(random_matrix("fp8", gaussian(*each)), rounds_inputs=True) for each in ((8192, 1024), (1024, 4096))
+    )
+    x, norm = torch.zeros(4200, 1024, dtype=torch.bfloat16), Norm(torch.ones(1024), 1e-6, "round_first")
+    binaries = compile_for(arch, add_norm_mlp, x, gate_up, x, None, None, norm, "silu", down, x)
+    assert ("_persistent_gemm" in {binary.kernel.name for binary in binaries}) == (arch == "sm_90")
+    for binary in binaries:
+        binary.check_limits()
+        assert not binary.spilled_bytes, binary.kernel.name
 
 
 @pytest.mark.full

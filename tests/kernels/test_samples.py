@@ -18,8 +18,8 @@ def full(*values):
 
 def test_every_reference_has_samples():
     sampled = {each.__module__ for module in MODULES for each, _ in samples_of(module, "cpu", torch.float32)}
-    # Many-query attention returns its result, and has tests of its own.
-    expected = {module.name for module in iter_modules(reference.__path__)} - {"attention"}
+    # These have tests of their own: many-query attention returns its result, and not every GPU has fp8.
+    expected = {module.name for module in iter_modules(reference.__path__)} - {"attention", "norm_linear"}
     assert {name.rpartition(".")[2] for name in sampled} == expected
 
 

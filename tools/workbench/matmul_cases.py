@@ -12,6 +12,7 @@ from fovea_vlm.kernels.formats.layouts import Format
 from fovea_vlm.kernels.formats.matrix import Matrix
 from fovea_vlm.kernels.reference.experts import scratch_for
 from fovea_vlm.kernels.reference.linear import rounded_inputs
+from fovea_vlm.kernels.reference.norm import Norm
 from fovea_vlm.kernels.samples.matmul import random_matrix
 
 Kind = Literal["reference", "triton"]
@@ -110,6 +111,30 @@ def check_rounded_inputs(
     assert 0.003 < (rounded - x[1:]).norm() / x[1:].norm() < 0.03
     _assert_close(out[1:], rounded @ matrix.dense(torch.float64).T + bias)
     _assert_close(inner[1:], _gated(out[1:].double()))
+
+
+def check_fused_norm(kind: Kind, device: torch.device, format: Format, *, tokens: int, width: int, inner: int) -> None:
+    """The activations differ in size from part to part, so that a part which kept its own exponent would show."""
+    make = _Inputs(device, torch.bfloat16)
+    hidden, update, norm = (
+        make.random(tokens, width),
+        make.random(tokens, width),
+        Norm(make.random(width), 1e-6, "round_last"),
+    )
+    bias = torch.cat([make.random(inner), 8 * (torch.arange(inner, device=device) // 32 % 5 == 1)]).bfloat16()
+    gate_up = replace(make.matrix(format, 2 * inner, width), bias=bias, rounds_inputs=True)
+    down = replace(make.matrix(format, width, inner), rounds_inputs=True)
+    update[0, -1] = torch.nan
+    total, streams, operations = hidden + update, [hidden.clone(), hidden], _operations(kind, "norm_linear")
+    operations.add_norm_linear(streams[0], gate_up, update, None, None, norm, wide := make.blank(tokens, 2 * inner))
+    operations.add_norm_mlp(streams[1], gate_up, update, None, None, norm, "silu", down, update)
+    assert wide[0].isnan().all() and update[0].isnan().all()
+    expected = rounded_inputs(norm(total[1:]).double(), format) @ gate_up.dense(torch.float64).T + bias
+    for stream in streams:
+        _assert_close(stream[1:], total[1:].double())
+    _assert_close(wide[1:], expected)
+    expected = _gated(expected) @ down.dense(torch.float64).T
+    assert ((update[1:] - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.06  # fp8 has three bits
 
 
 def check_experts(

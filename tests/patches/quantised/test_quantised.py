@@ -110,3 +110,17 @@ def test_layers_that_do_more_than_multiply_are_not_taken_for_matrices():
     for layer in (Adapted(4, 4), wrapped):
         with pytest.raises(UnknownWeights):
             matrix_of(layer)
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5", "gemma4_e2b", "gemma4_26b"])
+def test_fusing_norms_into_fp8_products_changes_no_logit(family, monkeypatch):
+    vlm = Vlm(weights := load(family, "fp8"))
+    for weight in quantised_weights(weights.model).values():
+        weight.rounds_inputs = True
+    request = Request("What is it, and why? " * 20, [noise(320, 320)])
+    fused = vlm.prompt_logits(request)
+    assert "add_norm_linear" in weights.kernels.used
+    assert ("add_norm_mlp" in weights.kernels.used) == (family != "gemma4_26b")
+    monkeypatch.setattr("fovea_vlm.engine.decoder.step.fuses", lambda *_: False)
+    weights.resident.clear()
+    assert torch.equal(vlm.prompt_logits(request), fused)

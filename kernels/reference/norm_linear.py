@@ -1,0 +1,46 @@
+"""`add_norm` together with the fp8 products that read its result, which then need not be stored in 16 bits."""
+
+from torch import Tensor
+
+from ..formats.matrix import Matrix
+from .activation import Activation
+from .linear import gated_linear, linear, rounds
+from .norm import Norm, add_norm
+
+
+def fuses(hidden: Tensor, matrix: Matrix) -> bool:
+    """Whether these operations take the matrix."""
+    if not (matrix.rounds_inputs and matrix.format.startswith("fp8") and rounds(hidden, matrix)):
+        return False
+    return matrix.below is None and matrix.order is None and not matrix.on_host
+
+
+def add_norm_linear(
+    hidden: Tensor,
+    matrix: Matrix,
+    update: Tensor,
+    update_norm: Norm | None,
+    scale: Tensor | None,
+    norm: Norm,
+    out: Tensor,
+) -> None:
+    add_norm(hidden, update, update_norm, scale, norm, normed := hidden.new_empty(hidden.shape))
+    linear(normed, matrix, out)
+
+
+def add_norm_mlp(
+    hidden: Tensor,
+    gate_up: Matrix,
+    update: Tensor,
+    update_norm: Norm | None,
+    scale: Tensor | None,
+    norm: Norm,
+    activation: Activation,
+    down: Matrix,
+    out: Tensor,
+) -> None:
+    """`out` may be `update`."""
+    normed, wide, inner = (hidden.new_empty(len(hidden), size) for size in (down.rows, gate_up.rows, down.columns))
+    add_norm(hidden, update, update_norm, scale, norm, normed)
+    gated_linear(normed, gate_up, activation, wide, inner)
+    linear(inner, down, out)
