@@ -28,7 +28,7 @@ def triton_namesake(reference: Operation) -> Operation:
 
 def mismatch(reference: Operation, *arguments: Any) -> str | None:
     # The chunked delta rule keeps its state in fp32, but multiplies in the activations' type.
-    # In the fp8 MLP, a last bit's difference may round a token's largest activation to the next code.
+    # In the fp8 MLP, a last bit's difference in a token's largest activation rounds all its others anew.
     own = {"delta_chunk": TOLERANCE.get(arguments[0].dtype), "add_norm_mlp": 0.15}
     tolerance = own.get(reference.__name__)
     return self_check(lambda *copies: triton_namesake(reference)(*copies), reference, *arguments, tolerance=tolerance)

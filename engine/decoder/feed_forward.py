@@ -25,11 +25,11 @@ class Mlp:
         return self.gate_up, self.down
 
     def __call__(self, step: Step) -> Tensor:
+        wide, inner = step.buffer("gate and up", self.gate_up.rows), step.buffer("inner", self.down.columns)
         if addition := step.take_addition():
             out = step.buffer("update", self.down.rows)
-            step.run(add_norm_mlp, step.hidden, self.gate_up, *addition, self.activation, self.down, out)
+            step.run(add_norm_mlp, step.hidden, self.gate_up, *addition, self.activation, self.down, inner, out)
             return out
-        wide, inner = step.buffer("gate and up", self.gate_up.rows), step.buffer("inner", self.down.columns)
         step.run(gated_linear, step.normed, self.gate_up, self.activation, wide, inner)
         return step.project(inner, self.down, "update")
 

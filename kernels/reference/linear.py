@@ -9,7 +9,7 @@ from torch.nn import functional
 from ..formats import torch_matmuls
 from ..formats.layouts import Format
 from ..formats.matrix import Matrix
-from ..formats.packing import LARGEST_FP8, to_int8
+from ..formats.packing import to_fp8, to_int8
 from .activation import Activation, gated
 
 FEW_TOKENS = 128  # up to here reading the weights takes the time
@@ -54,17 +54,9 @@ def rounded_inputs(x: Tensor, format: Format) -> Tensor:
     """x as the 8-bit units see it, with a scale for each token, or for each group of its columns."""
     group = INPUT_GROUPS[format] or x.shape[1]
     groups = functional.pad(x.float(), (0, -x.shape[1] % group)).view(-1, group)
-    values, scales = (to_int8 if format == "int8" else _to_fp8)(groups)
+    values, scales = (to_int8 if format == "int8" else to_fp8)(groups)
     rounded = Matrix(values, group, scales, format="int8" if format == "int8" else "fp8").dense(x.dtype)
     return rounded.view(len(x), -1)[:, : x.shape[1]]
-
-
-def _to_fp8(tokens: Tensor) -> tuple[Tensor, Tensor]:
-    """Each scale is the least power of two that will do."""
-    largest = tokens.abs().amax(dim=1)
-    fraction, exponent = torch.frexp(largest)
-    scales = torch.ldexp(1 + 0 * largest, exponent.clamp(min=-110) - 9 + (fraction * 2**9 > LARGEST_FP8))
-    return (tokens / scales[:, None]).to(torch.float8_e4m3fn).view(torch.uint8), scales
 
 
 def gated_linear(x: Tensor, matrix: Matrix, activation: Activation, scratch: Tensor, out: Tensor) -> None:

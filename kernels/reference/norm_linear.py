@@ -37,10 +37,11 @@ def add_norm_mlp(
     norm: Norm,
     activation: Activation,
     down: Matrix,
+    scratch: Tensor,
     out: Tensor,
 ) -> None:
-    """`out` may be `update`."""
-    normed, wide, inner = (hidden.new_empty(len(hidden), size) for size in (down.rows, gate_up.rows, down.columns))
+    """`scratch` takes the activations, and `out` may be `update`."""
+    normed, wide = hidden.new_empty(hidden.shape), hidden.new_empty(len(hidden), gate_up.rows)
     add_norm(hidden, update, update_norm, scale, norm, normed)
-    gated_linear(normed, gate_up, activation, wide, inner)
-    linear(inner, down, out)
+    gated_linear(normed, gate_up, activation, wide, scratch)
+    linear(scratch, down, out)

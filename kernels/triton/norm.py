@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..reference.norm import Norm
 from .launcher import Launcher, take_short_turn
-from .rounding import fp8_rows, fp8_step
+from .rounding import fp8_tokens
 
 
 def unpack(norm: Norm | None) -> tuple[Tensor | None, float, str]:
@@ -88,9 +88,9 @@ def _add_norm(
     if steps is None:
         tl.store(out + place, normed.to(DTYPE), mask=inside)
     else:
-        codes, exponent = fp8_rows(normed)
+        codes, step = fp8_tokens(normed)
         tl.store(out + place, codes, mask=inside)
-        tl.store(steps + row, fp8_step(exponent), mask=row < tokens)
+        tl.store(steps + row, step, mask=row < tokens)
 
 
 _launch = Launcher(_add_norm)

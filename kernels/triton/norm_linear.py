@@ -9,7 +9,7 @@ from ..reference.norm import Norm
 from .linear import room_of
 from .norm import add_norm
 from .rounded_gemm import in_turns, rounded_product
-from .rounding import PART_COLUMNS, join_parts
+from .rounding import round_inputs
 
 _FP8, _STEP = torch.float8_e4m3fn, (torch.float32, 1)
 
@@ -37,11 +37,12 @@ def add_norm_mlp(
     norm: Norm,
     activation: Activation,
     down: Matrix,
+    scratch: Tensor,
     out: Tensor,
 ) -> None:
-    needs = (_FP8, gate_up.columns), _STEP, (_FP8, down.columns), (torch.uint8, -(-down.columns // PART_COLUMNS))
-    for some, (codes, steps, inner, exponents) in in_turns(len(hidden), room_of(hidden, gate_up), *needs):
+    needs = (_FP8, gate_up.columns), _STEP, (_FP8, down.columns)
+    for some, (codes, steps, inner) in in_turns(len(hidden), room_of(hidden, gate_up), *needs):
         add_norm(hidden[some], update[some], update_norm, scale, norm, codes, steps)
-        rounded_product(codes, steps, gate_up, activation, exponents, inner)
-        join_parts(inner, exponents, steps)
+        rounded_product(codes, steps, gate_up, activation, None, scratch[some])
+        round_inputs(scratch[some], 0, inner, steps)
         rounded_product(inner, steps, down, None, None, out[some])

@@ -7,7 +7,7 @@ from torch import Tensor
 from ..formats.matrix import Matrix
 from ..profiles.gpu import describe
 from ..profiles.matmul_tiles import GemmTile
-from .activation import activate, gate_pairs
+from .activation import activate
 from .launcher import Descriptor, Launcher, take_turn
 from .rounding import fp8_rows, store_exponents
 from .tiles import INTERPRETED, prefetch
@@ -97,7 +97,7 @@ def _persistent_gemm(
         if ACTIVATION is None:
             out.store([top, left + HALF], second.to(out.dtype))
         elif exponents is None:
-            out.store([top, left], gate_pairs(tl.join(first, second), ACTIVATION, out.dtype).to(out.dtype))
+            out.store([top, left], (_activate_roughly(first, ACTIVATION) * second).to(out.dtype))
         else:
             inner, exponent = fp8_rows(_activate_roughly(first, ACTIVATION) * second)
             out.store([top, left], inner)

@@ -8,6 +8,7 @@ from .launcher import Launcher, take_short_turn
 
 PART_COLUMNS = 32  # that share an exponent until they are joined
 _PART, _BLOCK = tl.constexpr(PART_COLUMNS), 2048
+_LEAST_SIZE = tl.constexpr(32 << 23)  # the bits of 2**-95, so that a token of zeros has a step
 _SPOILT = tl.constexpr(255)  # the exponent of NaN and infinity, which must reach the answer
 
 
@@ -38,6 +39,15 @@ def fp8_rows(x: tl.tensor) -> tl.tuple:
     """Of float32 (tokens, columns): the codes, and each token's exponent as (tokens, 1)."""
     exponent = _exponent(tl.max(_size_bits(x), axis=1, keep_dims=True))
     return (x * _power(262 - exponent)).to(tl.float8e4nv), exponent
+
+
+@triton.jit
+def fp8_tokens(x: tl.tensor) -> tl.tuple:
+    """Of float32 (tokens, columns): the codes, and the steps as (tokens, 1). A NaN reaches its token's step."""
+    # As integers, sizes keep their order and NaN is on top. A maximum of floats would ignore it.
+    largest = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, axis=1, keep_dims=True)
+    step = tl.maximum(largest, _LEAST_SIZE).to(tl.float32, bitcast=True) / 448.0
+    return (x * (1 / step)).to(tl.float8e4nv), step
 
 
 @triton.jit
@@ -99,17 +109,10 @@ def _round_inputs(
     x += token.to(tl.int64) * COLUMNS
     codes += token.to(tl.int64) * COLUMNS
     if GROUP == 0:
-        largest = tl.zeros((BLOCK,), tl.int32)
-        for start in range(0, COLUMNS, BLOCK):
-            column = start + tl.arange(0, BLOCK)
-            some = tl.load(x + column, mask=column < COLUMNS, other=0.0).to(tl.float32)
-            largest = tl.maximum(largest, _size_bits(some))
-        exponent = _exponent(tl.max(largest))
-        tl.store(steps + token, fp8_step(exponent))
-        for start in range(0, COLUMNS, BLOCK):
-            column = start + tl.arange(0, BLOCK)
-            some = tl.load(x + column, mask=column < COLUMNS, other=0.0).to(tl.float32)
-            tl.store(codes + column, (some * _power(262 - exponent)).to(tl.float8e4nv), mask=column < COLUMNS)
+        column = tl.arange(0, BLOCK)[None, :]
+        whole, steps_of = fp8_tokens(tl.load(x + column, mask=column < COLUMNS, other=0.0).to(tl.float32))
+        tl.store(codes + column, whole, mask=column < COLUMNS)
+        tl.store(steps + token, tl.sum(steps_of))
     else:
         for start in range(0, COLUMNS, BLOCK):
             group = start // GROUP + tl.arange(0, BLOCK // GROUP)
@@ -124,4 +127,6 @@ def _round_inputs(
 def round_inputs(x: Tensor, group: int, codes: Tensor, steps: Tensor) -> None:
     """To int8 with a step for each group of columns, laid out as (groups, tokens). Without groups, to fp8."""
     tokens, columns = x.shape
-    _round_inputs.early((tokens, 1, 1), (x, codes, steps), (tokens,), (columns, group, _BLOCK))
+    block = _BLOCK if group else 1 << (columns - 1).bit_length()
+    warps = min(max(block // 1024, 4), 16)
+    _round_inputs.early((tokens, 1, 1), (x, codes, steps), (tokens,), (columns, group, block), num_warps=warps)

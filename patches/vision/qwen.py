@@ -69,6 +69,7 @@ def _qwen_attention(
     kernels(qk_rope, q, k, *position_embeddings, "half", "once", *turned.unbind())
     q, k = turned.transpose(1, 2).split(1)
     out, _ = attend(module, q, k, v.transpose(0, 1)[None], None, cu_seqlens, scaling=module.scaling, **keywords)
+    del q, k, v, turned  # or the projection would be the encoder's peak of memory
     result: Tensor = module.proj(out.reshape(tokens, -1))
     return result
 

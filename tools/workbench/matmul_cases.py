@@ -127,7 +127,9 @@ def check_fused_norm(kind: Kind, device: torch.device, format: Format, *, tokens
     update[0, -1] = torch.nan
     total, streams, operations = hidden + update, [hidden.clone(), hidden], _operations(kind, "norm_linear")
     operations.add_norm_linear(streams[0], gate_up, update, None, None, norm, wide := make.blank(tokens, 2 * inner))
-    operations.add_norm_mlp(streams[1], gate_up, update, None, None, norm, "silu", down, update)
+    operations.add_norm_mlp(
+        streams[1], gate_up, update, None, None, norm, "silu", down, make.blank(tokens, inner), update
+    )
     assert wide[0].isnan().all() and update[0].isnan().all()
     expected = rounded_inputs(norm(total[1:]).double(), format) @ gate_up.dense(torch.float64).T + bias
     for stream in streams:
