@@ -19,6 +19,7 @@ Arguments = ParamSpec("Arguments")
 Operation = Callable[..., None]
 
 _CHECKED_ROWS = 256
+_CHECKED_OUTPUTS = 8192  # enough to get the tile of any larger matrix
 
 
 def triton_namesake(reference: Operation) -> Operation:
@@ -41,6 +42,18 @@ def _first_rows(arguments: tuple[Any, ...]) -> list[Any]:
         value[:_CHECKED_ROWS] if isinstance(value, torch.Tensor) and value.shape[:1] == (rows,) else value
         for value in arguments
     ]
+
+
+def _first_outputs(arguments: list[Any]) -> list[Any]:
+    """A compressed matrix is checked in mid-answer, where unpacking all of it would show as a pause."""
+    x, matrix, *rest = arguments
+    if not (isinstance(matrix, Matrix) and matrix.format == "compressed" and matrix.rows > _CHECKED_OUTPUTS):
+        return arguments
+    cut = (
+        value[:, : value.shape[1] * _CHECKED_OUTPUTS // matrix.rows] if isinstance(value, torch.Tensor) else value
+        for value in rest
+    )
+    return [x, matrix[:_CHECKED_OUTPUTS], *cut]
 
 
 def _variant(value: Any) -> Hashable:
@@ -74,7 +87,7 @@ class Kernels:
     def choose(self, reference: Operation, *arguments: Any) -> Operation:
         """What is to run, after a check on these arguments."""
         if self.missing is None:
-            problem = mismatch(reference, *_first_rows(arguments))
+            problem = mismatch(reference, *_first_outputs(_first_rows(arguments)))
             if problem is None:
                 self.used.setdefault(reference.__name__, "triton")
                 return triton_namesake(reference)

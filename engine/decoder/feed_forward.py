@@ -28,7 +28,7 @@ class Mlp:
         wide, inner = step.buffer("gate and up", self.gate_up.rows), step.buffer("inner", self.down.columns)
         if addition := step.take_addition():
             out = step.buffer("update", self.down.rows)
-            step.run(add_norm_mlp, step.hidden, self.gate_up, *addition, self.activation, self.down, inner, out)
+            step.run(add_norm_mlp, step.hidden, self.gate_up, *addition, self.activation, self.down, wide, inner, out)
             return out
         step.run(gated_linear, step.normed, self.gate_up, self.activation, wide, inner)
         return step.project(inner, self.down, "update")

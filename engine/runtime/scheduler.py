@@ -2,6 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Iterator
+from functools import partial
 
 from ...errors import FoveaError
 from ...kernels.profiles.gpu import is_out_of_memory
@@ -16,7 +17,7 @@ from .speculation import Speculation
 # A step this full is at the speed of the arithmetic. More steps give the answers more tokens on the way.
 STEP_TOKENS = 1280
 # A large GPU ends such a step before the host has launched the next, so a large batch with room to spare takes more.
-LARGE_STEP_TOKENS = 4352
+_LARGE_STEP_TOKENS = 8704, 4352
 _LARGE_BATCH = 16
 _SMALL_IN_A_ROW = 8  # after so many, the room that a large request took is shared out again
 
@@ -71,7 +72,9 @@ class Scheduler:
             context.watch(self._running[sequence].job.index, None)
         # The device starts on the next token before the host has seen this one, and so never waits for Python.
         if answers or prompts:
-            runner.step(answers, prompts, self._shared(prompts))
+            shared = self._shared(prompts)
+            self._join_chunks(prompts, shared)
+            runner.step(answers, prompts, shared)
         self._hand_out()
         started = [each for each in prompts if not each.has_prompt_left]
         for sequence in started:
@@ -142,6 +145,12 @@ class Scheduler:
             chosen.append(sequence)
         return chosen
 
+    def _join_chunks(self, prompts: list[Sequence], shared: set[object]) -> None:
+        """In a batch, a split that no neighbour will reuse only costs a launch of attention in every layer."""
+        spare = self._step_tokens - sum(each.next_stop - each.length for each in prompts)
+        for sequence in prompts if self.rows > 1 else ():
+            spare -= sequence.join_rest(spare, shared)
+
     def _admit(self, tokens: int) -> Sequence | None:
         # Waiting for prompts, rather than taking those that happen to be ready, keeps batches repeatable.
         if len(self._running) == self.rows > 0 or tokens >= self._step_tokens or not (ahead := self._peek()):
@@ -201,8 +210,9 @@ class Scheduler:
         wanted = max(1, min(self._most_rows, remaining))
         tokens = sequence.longest_chunk
         self._runner.close()
-        roomy = _LARGE_BATCH <= wanted == self._runner.rows_that_fit(wanted, self._capacity, LARGE_STEP_TOKENS)
-        self._step_tokens = LARGE_STEP_TOKENS if roomy else STEP_TOKENS
+        fit = partial(self._runner.rows_that_fit, wanted, self._capacity)
+        roomy = (each for each in _LARGE_STEP_TOKENS if _LARGE_BATCH <= wanted == fit(each))
+        self._step_tokens = next(roomy, STEP_TOKENS)
         if wanted > 1:
             tokens = max(self._step_tokens, tokens, min(tokens * 5 // 4, MOST_CHUNK_TOKENS))
         self.rows = self._runner.rows_that_fit(wanted, self._capacity, tokens)  # what is halved if memory runs out

@@ -71,6 +71,15 @@ class Sequence:
     def has_prompt_left(self) -> bool:
         return self.length < len(self.ids)
 
+    def join_rest(self, most: int, wanted: Collection[object]) -> int:
+        """Let the next chunk run to the end, unless a prefix on the way is `wanted`. Gives the tokens added."""
+        added = len(self.ids) - self.next_stop
+        ahead = (name for stop, name in self.prefixes.items() if stop > self.length)
+        if added > most or len(self.ids) - self.length > MOST_CHUNK_TOKENS or any(name in wanted for name in ahead):
+            return 0
+        self.splits = [*(split for split in self.splits if split <= self.length), len(self.ids)]
+        return added
+
     def name_prefixes(self, with_media: bool) -> None:
         """A name for each split but the last, equal only where all before it is, the splits included."""
         chain, start, keys = sha256(), 0, list[Hashable]()

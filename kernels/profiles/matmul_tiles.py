@@ -33,9 +33,9 @@ class ThinTile(NamedTuple):
 
 THIN_TOKENS = 8
 # For fp8 inputs on datacentre GPUs.
-_LARGE, _SMALL = GemmTile(128, 256, 128, 3, 8), GemmTile(64, 64, 128, 6, lines=16)
-_HOPPER_LARGE = _LARGE._replace(stages=4, lines=4, persistent=True)
-_DEEP = GemmTile(64, 64, 256, 4, lines=16)  # a small one that has a processor to itself
+_LARGE, _SMALL = GemmTile(128, 256, 128, 3, 8), GemmTile(64, 64, 128, 6)
+_HOPPER_LARGE = _LARGE._replace(stages=4, persistent=True)
+_DEEP = GemmTile(64, 64, 256, 4)  # a small one that has a processor to itself
 
 
 def lanes(gpu: Gpu) -> int:

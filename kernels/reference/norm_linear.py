@@ -37,11 +37,11 @@ def add_norm_mlp(
     norm: Norm,
     activation: Activation,
     down: Matrix,
+    scratch_wide: Tensor,
     scratch: Tensor,
     out: Tensor,
 ) -> None:
-    """`scratch` takes the activations, and `out` may be `update`."""
-    normed, wide = hidden.new_empty(hidden.shape), hidden.new_empty(len(hidden), gate_up.rows)
-    add_norm(hidden, update, update_norm, scale, norm, normed)
-    gated_linear(normed, gate_up, activation, wide, scratch)
+    """The two scratches are as wide as `gate_up`'s results and `down`'s inputs. `out` may be `update`."""
+    add_norm(hidden, update, update_norm, scale, norm, normed := hidden.new_empty(hidden.shape))
+    gated_linear(normed, gate_up, activation, scratch_wide, scratch)
     linear(scratch, down, out)

@@ -1,4 +1,4 @@
-"""`add_norm` with fp8 products. The norm and the MLP's activation hand their results on as fp8."""
+"""`add_norm` with fp8 products. The norm hands its result on as fp8."""
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ def add_norm_linear(
 ) -> None:
     for some, (codes, steps) in in_turns(len(hidden), room_of(hidden, matrix), (_FP8, matrix.columns), _STEP):
         add_norm(hidden[some], update[some], update_norm, scale, norm, codes, steps)
-        rounded_product(codes, steps, matrix, None, None, out[some])
+        rounded_product(codes, steps, matrix, None, out[some])
 
 
 def add_norm_mlp(
@@ -37,12 +37,13 @@ def add_norm_mlp(
     norm: Norm,
     activation: Activation,
     down: Matrix,
+    scratch_wide: Tensor,
     scratch: Tensor,
     out: Tensor,
 ) -> None:
     needs = (_FP8, gate_up.columns), _STEP, (_FP8, down.columns)
-    for some, (codes, steps, inner) in in_turns(len(hidden), room_of(hidden, gate_up), *needs):
+    for some, (codes, steps, inner) in in_turns(len(hidden), scratch_wide.view(-1).view(torch.uint8), *needs):
         add_norm(hidden[some], update[some], update_norm, scale, norm, codes, steps)
-        rounded_product(codes, steps, gate_up, activation, None, scratch[some])
+        rounded_product(codes, steps, gate_up, activation, scratch[some])
         round_inputs(scratch[some], 0, inner, steps)
-        rounded_product(inner, steps, down, None, None, out[some])
+        rounded_product(inner, steps, down, None, out[some])

@@ -9,8 +9,7 @@ from ..profiles.gpu import describe
 from ..profiles.matmul_tiles import GemmTile
 from .activation import activate
 from .launcher import Descriptor, Launcher, take_turn
-from .rounding import fp8_rows, store_exponents
-from .tiles import INTERPRETED, prefetch
+from .tiles import INTERPRETED
 
 _BAND_BYTES = 12 << 20  # of tokens that take their turn at the same weights, and stay in the cache meanwhile
 
@@ -47,14 +46,12 @@ def _activate_roughly(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 @Launcher
 @triton.jit(do_not_specialize=["tokens", "rows", "columns", "band"], do_not_specialize_on_alignment=["steps", "bias"])
 def _persistent_gemm(
-    values: tl.tensor,
-    weights: tl.tensor,  # the values again: with an activation, as gates and up projections
+    steps: tl.tensor,
+    weights: tl.tensor,  # with an activation, as gates and up projections
     codes: tl.tensor,
     out: tl.tensor,
-    steps: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
-    exponents: tl.tensor,
     tokens: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
@@ -63,7 +60,6 @@ def _persistent_gemm(
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
-    LINES: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     HALF: tl.constexpr = ROWS // 2
@@ -72,10 +68,6 @@ def _persistent_gemm(
     outputs = rows if ACTIVATION is None else rows // 16 * 8
     apart = HALF if ACTIVATION is None else outputs  # are a tile's two halves
     down, across = tl.cdiv(tokens, TOKENS), tl.cdiv(outputs, WIDTH)
-    if EARLY:
-        own = tile_place(tl.program_id(0), down, across, band)[1] * WIDTH + tl.arange(0, ROWS) % HALF
-        own = tl.minimum(own + tl.arange(0, ROWS) // HALF * apart, rows - 1).to(tl.int64)
-        prefetch(values + own[:, None] * columns + tl.minimum(tl.arange(0, LINES) * 128, columns - 1)[None, :])
     take_turn(EARLY)
     for tile in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
         token_block, output_block = tile_place(tile, down, across, band)
@@ -96,12 +88,8 @@ def _persistent_gemm(
         second = _scaled(second, step, scales, bias, row + apart, rows)
         if ACTIVATION is None:
             out.store([top, left + HALF], second.to(out.dtype))
-        elif exponents is None:
-            out.store([top, left], (_activate_roughly(first, ACTIVATION) * second).to(out.dtype))
         else:
-            inner, exponent = fp8_rows(_activate_roughly(first, ACTIVATION) * second)
-            out.store([top, left], inner)
-            store_exponents(exponents, exponent, token, tokens, left, outputs, HALF)
+            out.store([top, left], (_activate_roughly(first, ACTIVATION) * second).to(out.dtype))
 
 
 def persistent_gemm(
@@ -109,7 +97,6 @@ def persistent_gemm(
     steps: Tensor,
     matrix: Matrix,
     activation: str | None,
-    exponents: Tensor | None,
     out: Tensor,
     tile: GemmTile,
     tokens: int,
@@ -125,9 +112,9 @@ def persistent_gemm(
     down, bands = -(-tokens // tile.tokens), tokens * columns // _BAND_BYTES + 1
     _persistent_gemm.early(
         (min(down * -(-rows // tile.rows), describe(codes.device).processors), 1, 1),
-        (values, weights, inputs, results, steps, matrix.scales, matrix.bias, exponents),
+        (steps, weights, inputs, results, matrix.scales, matrix.bias),
         (tokens, rows, columns, -(-down // bands)),
-        (activation, tile.tokens, tile.rows, tile.block, tile.lines),
+        (activation, tile.tokens, tile.rows, tile.block),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

@@ -13,11 +13,11 @@ from ..formats.matrix import Matrix
 from ..profiles.gpu import describe
 from ..profiles.matmul_tiles import rounded_tiles
 from ..reference.linear import INPUT_GROUPS
-from .activation import activate, gate_pairs
+from .activation import gate_pairs
 from .launcher import Launcher, take_turn
 from .persistent_gemm import persistent_gemm, tile_place
-from .rounding import fp8_rows, round_inputs, store_exponents
-from .tiles import prefetch, small_float
+from .rounding import round_inputs
+from .tiles import small_float
 
 _BAND = tl.constexpr(8)  # blocks of tokens that take their turn at the same weights, which stay in the cache
 
@@ -33,7 +33,6 @@ def _rounded_gemm(
     values: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
-    exponents: tl.tensor,
     out: tl.tensor,
     first: tl.tensor,
     tokens: tl.tensor,
@@ -47,7 +46,6 @@ def _rounded_gemm(
     TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
-    LINES: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     tl.static_assert(GROUP + LAYOUT.group == 0 or GROUP + LAYOUT.group == BLOCK)
@@ -59,9 +57,6 @@ def _rounded_gemm(
     token, row = tl.minimum(target, tokens - 1), tl.minimum(row_block * ROWS + tl.arange(0, ROWS), rows - 1)
     if ACTIVATION is not None:  # each gate's row beside its up projection's, so that one thread has both sums
         row = row // 2 + row % 2 * (rows // 2)
-    if EARLY and LINES > 0:
-        line = tl.minimum(tl.arange(0, LINES) * 128, columns - 1)
-        prefetch(values + row[:, None].to(tl.int64) * columns + line[None, :])
     take_turn(EARLY)
     place = tl.arange(0, BLOCK)
     inputs = codes + token[:, None] * columns + place[None, :]
@@ -84,37 +79,27 @@ def _rounded_gemm(
         result *= tl.load(steps + token)[:, None]
     if bias is not None:
         result += tl.load(bias + row).to(tl.float32)[None, :]
-    WIDTH: tl.constexpr = ROWS if ACTIVATION is None else ROWS // 2
-    output = row_block * WIDTH + tl.arange(0, WIDTH)
     if ACTIVATION is not None:
+        result = gate_pairs(tl.reshape(result, (TOKENS, ROWS // 2, 2)), ACTIVATION, out.dtype.element_ty)
         rows //= 2
-        pairs = tl.reshape(result, (TOKENS, WIDTH, 2))
-        if exponents is None:
-            result = gate_pairs(pairs, ACTIVATION, out.dtype.element_ty)
-        else:
-            gate, up = tl.split(pairs)
-            result, exponent = fp8_rows(tl.where(output[None, :] < rows, activate(gate, ACTIVATION) * up, 0.0))
-            store_exponents(exponents, exponent, target, tokens, row_block * WIDTH, rows, WIDTH)
+    output = row_block * result.shape[1] + tl.arange(0, result.shape[1])
     places = out + target[:, None].to(tl.int64) * out_stride + output[None, :]
     tl.store(places, result.to(out.dtype.element_ty), mask=(target[:, None] < tokens) & (output[None, :] < rows))
 
 
-def rounded_product(
-    codes: Tensor, steps: Tensor, matrix: Matrix, activation: str | None, exponents: Tensor | None, out: Tensor
-) -> None:
-    """With `exponents`, the activation's results are rounded to fp8 in their turn, and wait for `join_parts`."""
+def rounded_product(codes: Tensor, steps: Tensor, matrix: Matrix, activation: str | None, out: Tensor) -> None:
     sizes, values = (matrix.rows, matrix.columns, out.stride(0)), matrix.values.view(codes.dtype)
     multiple, group = 1 if gcd(*sizes) % 16 else 16, INPUT_GROUPS[matrix.format]
     # An empty grid compiles, and launches nothing.
     for tile, first, end in rounded_tiles(matrix, len(codes), describe(codes.device)):
         if tile.persistent and gcd(multiple, values.data_ptr(), out.data_ptr()) == 16:
-            persistent_gemm(codes, steps, matrix, activation, exponents, out, tile, end)
+            persistent_gemm(codes, steps, matrix, activation, out, tile, end)
             continue
         _rounded_gemm.early(
             (-((first - end) // tile.tokens) * -(-matrix.rows // tile.rows), 1, 1),
-            (codes, steps, values, matrix.scales, matrix.bias, exponents, out),
+            (codes, steps, values, matrix.scales, matrix.bias, out),
             (first, end, *sizes),
-            (multiple, matrix.layout, activation, group, tile.tokens, tile.rows, tile.block, tile.lines),
+            (multiple, matrix.layout, activation, group, tile.tokens, tile.rows, tile.block),
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
@@ -138,4 +123,4 @@ def rounded_gemm(x: Tensor, matrix: Matrix, activation: str | None, room: Tensor
     needs = (torch.int8 if group else torch.float8_e4m3fn, columns), (torch.float32, -(-columns // (group or columns)))
     for some, (codes, steps) in in_turns(len(x), room, *needs):
         round_inputs(x[some], group, codes, steps)
-        rounded_product(codes, steps, matrix, activation, None, out[some])
+        rounded_product(codes, steps, matrix, activation, out[some])

@@ -6,14 +6,14 @@ import pytest
 import torch
 
 from fovea_vlm.engine.decoder.graph import captured
-from fovea_vlm.kernels.dispatch import triton_namesake
+from fovea_vlm.kernels.dispatch import Kernels, triton_namesake
 from fovea_vlm.kernels.formats import torch_matmuls
 from fovea_vlm.kernels.formats.layouts import LAYOUTS
 from fovea_vlm.kernels.formats.packing import pack
 from fovea_vlm.kernels.profiles.gpu import describe
 from fovea_vlm.kernels.profiles.matmul_tiles import has_units_for
 from fovea_vlm.kernels.reference.experts import experts, route, scratch_for
-from fovea_vlm.kernels.reference.linear import linear
+from fovea_vlm.kernels.reference.linear import gated_linear, linear
 from fovea_vlm.kernels.samples import makers
 from fovea_vlm.kernels.samples.matmul import random_matrix
 from workbench.compression_cases import check_products, check_round_trip
@@ -43,6 +43,15 @@ def test_linear_layers_equal_float64(format, rows, columns):
 def test_compressed_weights_come_back_and_equal_float64(rows, columns):
     check_round_trip("triton", GPU, rows=rows, columns=columns)
     check_products(GPU, rows=rows, columns=columns)
+
+
+def test_a_large_compressed_matrix_passes_its_self_checks():
+    (random, blank), kernels = makers(GPU, torch.bfloat16), Kernels(GPU)
+    matrix = random_matrix("compressed", random(9000, 256))
+    for tokens in (1, 4):
+        kernels(linear, random(tokens, 256), matrix, blank(tokens, 9000))
+        kernels(gated_linear, random(tokens, 256), matrix, "silu", blank(tokens, 9000), blank(tokens, 4500))
+    assert not kernels.problems and kernels.used == {"linear": "triton", "gated_linear": "triton"}
 
 
 @pytest.mark.parametrize(

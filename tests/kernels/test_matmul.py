@@ -312,7 +312,9 @@ def test_the_fused_mlp_fits_and_spills_nothing(arch, release):
         replace(random_matrix("fp8", gaussian(*each)), rounds_inputs=True) for each in ((8192, 1024), (1024, 4096))
     )
     x, norm = torch.zeros(4200, 1024, dtype=torch.bfloat16), Norm(torch.ones(1024), 1e-6, "round_first")
-    binaries = compile_for(arch, add_norm_mlp, x, gate_up, x, None, None, norm, "silu", down, x.repeat(1, 4), x)
+    binaries = compile_for(
+        arch, add_norm_mlp, x, gate_up, x, None, None, norm, "silu", down, x.repeat(1, 8), x.repeat(1, 4), x
+    )
     assert ("_persistent_gemm" in {binary.kernel.name for binary in binaries}) == (arch == "sm_90")
     for binary in binaries:
         binary.check_limits()

@@ -114,22 +114,21 @@ def check_rounded_inputs(
 
 
 def check_fused_norm(kind: Kind, device: torch.device, format: Format, *, tokens: int, width: int, inner: int) -> None:
-    """The activations differ in size from part to part, so that a part which kept its own exponent would show."""
+    """The stream is added to, the products are right, and a NaN stays in its own row."""
     make = _Inputs(device, torch.bfloat16)
     hidden, update, norm = (
         make.random(tokens, width),
         make.random(tokens, width),
         Norm(make.random(width), 1e-6, "round_last"),
     )
-    bias = torch.cat([make.random(inner), 8 * (torch.arange(inner, device=device) // 32 % 5 == 1)]).bfloat16()
+    bias = make.random(2 * inner)
     gate_up = replace(make.matrix(format, 2 * inner, width), bias=bias, rounds_inputs=True)
     down = replace(make.matrix(format, width, inner), rounds_inputs=True)
+    scratches = make.blank(tokens, 2 * inner), make.blank(tokens, inner)
     update[0, -1] = torch.nan
     total, streams, operations = hidden + update, [hidden.clone(), hidden], _operations(kind, "norm_linear")
     operations.add_norm_linear(streams[0], gate_up, update, None, None, norm, wide := make.blank(tokens, 2 * inner))
-    operations.add_norm_mlp(
-        streams[1], gate_up, update, None, None, norm, "silu", down, make.blank(tokens, inner), update
-    )
+    operations.add_norm_mlp(streams[1], gate_up, update, None, None, norm, "silu", down, *scratches, update)
     assert wide[0].isnan().all() and update[0].isnan().all()
     expected = rounded_inputs(norm(total[1:]).double(), format) @ gate_up.dense(torch.float64).T + bias
     for stream in streams:

@@ -7,6 +7,7 @@ from itertools import pairwise
 import pytest
 
 from fovea_vlm import Request, load
+from fovea_vlm.engine.decoder.state import DecodeState
 from fovea_vlm.engine.request import Clip, Turn
 from fovea_vlm.engine.runtime import features, prefixes, runner
 from fovea_vlm.engine.runtime.sequence import MOST_CHUNK_TOKENS, _splits
@@ -44,6 +45,17 @@ def test_a_reroll_and_a_second_question_start_after_the_image_with_the_same_text
     hit = [answered(vlm, each) for each in others]
     assert [text for text, _ in hit] == [text for text, _ in missed]
     assert [reused for _, reused in missed] == [0, 0] and hit[0][1] == hit[1][1] >= 64
+
+
+def test_a_batch_splits_only_the_prompts_that_share_a_beginning(vlm, monkeypatch):
+    chunks, advance = [], DecodeState.advance
+    monkeypatch.setattr(DecodeState, "advance", lambda *given: chunks.extend(given[3]) or advance(*given))
+    other = replace(ASK, images=[noise(256, 256, 1)])
+    _, reused = answered(vlm, other, ASK, replace(ASK, prompt="Why?"))
+    assert reused >= 64
+    assert [(each.row, each.start, each.ends_prompt) for each in chunks] == [
+        *[(0, 0, True), (1, 0, False), (1, reused, True), (2, reused, True)]
+    ]
 
 
 def test_nothing_is_reused_for_other_pixels_another_budget_or_another_backend(vlm):
