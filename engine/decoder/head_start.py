@@ -22,24 +22,25 @@ _THREADS = 4
 @contextmanager
 def compiling_products(decoder: Decoder, compression: Compression | None, kernels: Kernels) -> Iterator[None]:
     """Results and errors are dropped: each kernel still has its self-check. No graph may be captured meanwhile."""
-    launches = [] if kernels.missing else _products(decoder)
+    launches = {} if kernels.missing else _products(decoder)
     if compression and compression.matrices:
-        launches += _products(compression.compressed_decoder)
-        launches += (partial(triton_namesake(each), *given) for each, given in round_trip(kernels.device))
+        launches |= _products(compression.compressed_decoder)
+        launches |= {each: partial(triton_namesake(each), *given) for each, given in round_trip(kernels.device)}
     with ThreadPoolExecutor(_THREADS, "fovea") as pool:
-        for launch in launches:
+        for launch in launches.values():
             pool.submit(_on_device, launch, kernels.device)
         yield
 
 
-def _products(decoder: Decoder) -> list[Callable[[], None]]:
+def _products(decoder: Decoder) -> dict[Hashable, Callable[[], None]]:
+    """One for each compiled variant."""
     found: dict[Hashable, Callable[[], None]] = {}
     for part, matrix in (each for layer in decoder.layers for each in matrices_of(layer)):
         activation = part.activation if isinstance(part, Mlp) and matrix is part.gate_up else None
         # The others would take the workspace from the check.
         if matrix.values.ndim == 2 and matrix.order is None and matrix.below is None and not matrix.on_host:
             found[matrix.columns, matrix.format, activation] = partial(_product, matrix, activation, decoder.dtype)
-    return list(found.values())
+    return found
 
 
 def _product(matrix: Matrix, activation: Activation | None, dtype: torch.dtype) -> None:

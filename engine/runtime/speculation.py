@@ -50,7 +50,7 @@ class Speculation:
     def _estimates(self) -> Estimates:
         """Made after the first token, which should not wait for it."""
         runner = self._runner
-        return Estimates(runner.decoder, describe(self._context.weights.device), runner.compression.matrices)
+        return Estimates(runner.decoder, describe(self._context.weights.device), set(runner.compression.matrices))
 
     @property
     def _goes_by_clock(self) -> bool:

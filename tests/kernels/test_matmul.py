@@ -174,7 +174,7 @@ def test_kernels_for_joined_rows():
 
 @contextmanager
 def rounding_in_turns(tiles):
-    """In so little room the tokens take turns. `tiles` are a large one for the first 16 and a small one, or none."""
+    """In so little room the tokens take turns. `tiles` are a large one for about half and a small one, or none."""
     from triton.runtime import interpreter
 
     from fovea_vlm.kernels.triton import linear, rounded_gemm

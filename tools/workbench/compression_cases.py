@@ -1,7 +1,6 @@
 """Checks of compressed bfloat16 weights, for the reference implementation, the interpreter and real GPUs alike."""
 
 from dataclasses import replace
-from importlib import import_module
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from fovea_vlm.kernels.formats.compressed import blank_headers, plain_weights
 from fovea_vlm.kernels.samples import makers
 from fovea_vlm.kernels.samples.matmul import random_matrix
 
-from .matmul_cases import Kind
+from .matmul_cases import Kind, operations_of
 
 
 def _spread_weight(device: torch.device, rows: int, columns: int) -> Tensor:
@@ -25,7 +24,7 @@ def _spread_weight(device: torch.device, rows: int, columns: int) -> Tensor:
 
 def check_round_trip(kind: Kind, device: torch.device, *, rows: int, columns: int) -> None:
     """Half the rows are any bits at all: NaN, infinity and subnormal numbers too."""
-    operations, generator = import_module(f"fovea_vlm.kernels.{kind}.compression"), torch.Generator().manual_seed(0)
+    operations, generator = operations_of(kind, "compression"), torch.Generator().manual_seed(0)
     original = _spread_weight(device, rows, columns).view(torch.int32)
     original[::2] = torch.randint(-(2**31), 2**31, original[::2].shape, generator=generator).int().to(device)
     words, headers = original.clone(), blank_headers(rows, columns, device)
@@ -39,7 +38,7 @@ def check_round_trip(kind: Kind, device: torch.device, *, rows: int, columns: in
 
 def check_products(device: torch.device, *, rows: int, columns: int) -> None:
     """Each result by itself against float64 on the plain weights, so that no small row hides behind the others."""
-    gemv, thin = (import_module(f"fovea_vlm.kernels.triton.{name}") for name in ("gemv", "thin_gemm"))
+    gemv, thin = operations_of("triton", "gemv"), operations_of("triton", "thin_gemm")
     (random, blank), weight = makers(device, torch.bfloat16), _spread_weight(device, rows, columns)
     x, bias = random(rows + 5, columns)[rows:], random(rows) * weight.norm(dim=1)
     x[:, 0] = 0  # or the outlier would be all of its row's sum

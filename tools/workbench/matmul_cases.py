@@ -34,7 +34,7 @@ class _Inputs:
         return random_matrix(format, self.random(*shape) * shape[-1] ** -0.5)
 
 
-def _operations(kind: Kind, module: str) -> Any:
+def operations_of(kind: Kind, module: str) -> Any:
     return import_module(f"fovea_vlm.kernels.{kind}.{module}")
 
 
@@ -51,7 +51,7 @@ def _gated(wide: Tensor) -> Tensor:
 def check_linear(
     kind: Kind, device: torch.device, dtype: torch.dtype, format: Format, *, tokens: int, rows: int, columns: int
 ) -> None:
-    make, operations = _Inputs(device, dtype), _operations(kind, "linear")
+    make, operations = _Inputs(device, dtype), operations_of(kind, "linear")
     x, bias = make.random(tokens, columns), make.random(rows)
     matrix = replace(make.matrix(format, rows, columns), bias=bias)
     weight = matrix.dense(torch.float64)
@@ -70,7 +70,7 @@ def check_thin(
     device: torch.device, dtype: torch.dtype, format: Format, *, tokens: int, rows: int, columns: int
 ) -> None:
     """The kernel for a few tokens, whether or not this device would choose it."""
-    make, thin_gemm = _Inputs(device, dtype), _operations("triton", "thin_gemm").thin_gemm
+    make, thin_gemm = _Inputs(device, dtype), operations_of("triton", "thin_gemm").thin_gemm
     x, bias = make.random(tokens, columns), make.random(rows)
     matrix = replace(make.matrix(format, rows, columns), bias=bias)
     expected, wide = x.double() @ matrix.dense(torch.float64).T + bias, make.blank(tokens + 1, rows + 3)
@@ -85,7 +85,7 @@ def check_thin(
 
 def check_joined(kind: Kind, device: torch.device, dtype: torch.dtype, *, tokens: int, columns: int) -> None:
     """Rows in three formats, of which one has its columns in another order."""
-    make, operations = _Inputs(device, dtype), _operations(kind, "linear")
+    make, operations = _Inputs(device, dtype), operations_of(kind, "linear")
     top, middle, bottom = (make.matrix(format, 16, columns) for format in ("Q4_K", "Q6_K", "dense"))
     index, x = make.random(columns).argsort(), make.random(tokens, columns)
     weight = torch.cat((top.dense(torch.float64)[:, index], middle.dense(torch.float64), bottom.dense(torch.float64)))
@@ -103,7 +103,7 @@ def check_rounded_inputs(
     x, bias = make.random(tokens, columns) * make.random(tokens, 1).exp(), make.random(rows)
     matrix = replace(make.matrix(format, rows, columns), bias=bias, rounds_inputs=True)
     x[0, -1], x[1] = torch.nan, 0
-    operations = _operations(kind, "linear")
+    operations = operations_of(kind, "linear")
     operations.linear(x, matrix, out := make.blank(tokens, rows))
     operations.gated_linear(x, matrix, "silu", make.blank(tokens, rows), inner := make.blank(tokens, rows // 2))
     assert out[0].isnan().all() and inner[0].isnan().all()
@@ -126,7 +126,7 @@ def check_fused_norm(kind: Kind, device: torch.device, format: Format, *, tokens
     down = replace(make.matrix(format, width, inner), rounds_inputs=True)
     scratches = make.blank(tokens, 2 * inner), make.blank(tokens, inner)
     update[0, -1] = torch.nan
-    total, streams, operations = hidden + update, [hidden.clone(), hidden], _operations(kind, "norm_linear")
+    total, streams, operations = hidden + update, [hidden.clone(), hidden], operations_of(kind, "norm_linear")
     operations.add_norm_linear(streams[0], gate_up, update, None, None, norm, wide := make.blank(tokens, 2 * inner))
     operations.add_norm_mlp(streams[1], gate_up, update, None, None, norm, "silu", down, *scratches, update)
     assert wide[0].isnan().all() and update[0].isnan().all()
@@ -150,7 +150,7 @@ def check_experts(
     width: int,
     inner: int,
 ) -> None:
-    make, operations = _Inputs(device, dtype), _operations(kind, "experts")
+    make, operations = _Inputs(device, dtype), operations_of(kind, "experts")
     gate_up, down = make.matrix(format, count, 2 * inner, width), make.matrix(format, count, width, inner)
     x, logits = make.random(tokens, width), make.random(tokens, count)
     chosen = torch.full((tokens, top_k), -1, dtype=torch.int32, device=device)
@@ -176,6 +176,6 @@ def check_routing_of_nan(kind: Kind, device: torch.device) -> None:
     nan, inf = torch.nan, torch.inf
     logits = torch.tensor([[nan] * 5, [1, nan, 0, 2, 3], [-inf] * 5], device=device)
     chosen, weights = torch.full((3, 2), -1, dtype=torch.int32, device=device), torch.zeros(3, 2, device=device)
-    _operations(kind, "experts").route(logits, None, chosen, weights)
+    operations_of(kind, "experts").route(logits, None, chosen, weights)
     assert all(len({*picks} & {*range(5)}) == 2 for picks in chosen.tolist())
     assert weights.isnan().all()
