@@ -25,15 +25,19 @@ def normalised(kernels: Kernels, norm: Norm, x: Tensor) -> Tensor:
 
 def gelu_mlp(first: Any, activation: Any, second: Any, device: torch.device) -> Callable[[Tensor], Tensor] | None:
     """A forward in which the first product applies the GELU itself, where that is the same."""
-    if not (_is_plain(first) and type(activation).__name__.endswith("GELUTanh") and device.type == "cuda"):
-        return None
-    return partial(_gelu_mlp, first, second) if _fuses_gelu(device, first.weight.dtype) else None
+    return partial(_gelu_mlp, first, second) if joins_gelu(first, activation, device) else None
+
+
+def joins_gelu(layer: Any, activation: Any, device: torch.device) -> bool:
+    """Whether `gelu_product` may stand for the two."""
+    suits = is_plain(layer) and type(activation).__name__.endswith("GELUTanh") and device.type == "cuda"
+    return suits and _fuses_gelu(device, layer.weight.dtype)
 
 
 def aligned_mlp(module: Any, kernels: Kernels) -> Callable[[Tensor], Tensor] | None:
     """A forward for a gated MLP whose width, such as Qwen2.5-VL's 3,420, would keep cuBLAS off its fast kernels."""
     layers = module.gate_proj, module.up_proj, module.down_proj
-    if not all(map(_is_plain, layers)) or kernels.device.type != "cuda" or not layers[0].out_features % 8:
+    if not all(map(is_plain, layers)) or kernels.device.type != "cuda" or not layers[0].out_features % 8:
         return None
     return partial(_aligned_mlp, *layers, kernels) if type(module.act_fn).__name__.startswith("SiLU") else None
 
@@ -48,7 +52,7 @@ def _aligned_mlp(gate: nn.Linear, up: nn.Linear, down: nn.Linear, kernels: Kerne
     return functional.linear(passed, pad(down.weight, (0, extra)), down.bias)
 
 
-def _is_plain(layer: Any) -> bool:
+def is_plain(layer: Any) -> bool:
     return type(layer) is nn.Linear and type(layer.weight) is nn.Parameter and layer.bias is not None
 
 
@@ -59,14 +63,14 @@ def siglip_forward(module: Any, kernels: Kernels, attend: Attend) -> Callable[..
 
 
 def _gelu_mlp(first: nn.Linear, second: nn.Linear, x: Tensor) -> Tensor:
-    return second(_fused(x.flatten(0, -2), first.weight, first.bias).unflatten(0, x.shape[:-1]))
+    return second(gelu_product(first.weight, first.bias, x.flatten(0, -2)).unflatten(0, x.shape[:-1]))
 
 
-def _fused(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return torch._addmm_activation(bias, x, weight.T, use_gelu=True)
+def gelu_product(weight: Tensor, bias: Tensor, x: Tensor, out: Tensor | None = None) -> Tensor:
+    return torch._addmm_activation(bias, x, weight.t(), use_gelu=True, out=out)
 
 
-def _plain(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+def _plain(weight: Tensor, bias: Tensor, x: Tensor, scratch: Tensor) -> Tensor:
     return functional.gelu(functional.linear(x, weight, bias), approximate="tanh")
 
 
@@ -74,4 +78,4 @@ def _plain(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 def _fuses_gelu(device: torch.device, dtype: torch.dtype) -> bool:
     """The operation is private to torch, so it is tried first."""
     random, _ = makers(device, dtype)
-    return not self_check(_fused, _plain, random(64, 64) / 8, random(128, 64), random(128))
+    return not self_check(gelu_product, _plain, random(128, 64), random(128), random(64, 64) / 8, random(64, 128))

@@ -5,16 +5,16 @@ from functools import lru_cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import linear
 
 from ...kernels.dispatch import Kernels
-from ...kernels.reference.norm import Norm, add_norm
 from ...kernels.reference.rope import qk_rope
 from ...kernels.transfer import upload
-from ..override import Attend
+from ..override import Attend, overridden
 from ..transformers_internals import vision_utils
-from .fused import aligned_mlp, gelu_mlp, normalised
+from .fused import aligned_mlp, gelu_mlp
+from .qwen_blocks import Blocks
 
 _Interpolation = tuple[int, str, bool]  # the side of the learned position table, and how it is resampled
 
@@ -24,26 +24,13 @@ def qwen_forward(module: Any, kernels: Kernels, attend: Attend) -> Callable[...,
         return partial(_qwen_attention, module, kernels, attend)
     if type(module).__name__.endswith("PatchEmbed"):
         return partial(_qwen_patch_embedding, module)
-    if type(module).__name__.endswith("VisionBlock") and not kernels.missing:
-        return partial(_qwen_block, module, kernels, _norm_of(module.norm1), _norm_of(module.norm2))
     if type(module).__name__.endswith("VisionMLP") and hasattr(module, "linear_fc1"):
         return gelu_mlp(module.linear_fc1, module.act_fn, module.linear_fc2, kernels.device)
     if hasattr(module, "gate_proj"):
         return aligned_mlp(module, kernels)
-    return partial(_with_positions, module) if hasattr(module, "patch_embed") else None
-
-
-def _norm_of(module: Any) -> Norm:
-    if isinstance(module, nn.LayerNorm):
-        return Norm(module.weight, module.eps, "layer", module.bias)
-    return Norm(module.weight, module.variance_epsilon, "round_first")
-
-
-def _qwen_block(block: Any, kernels: Kernels, first: Norm, second: Norm, hidden: Tensor, **keywords: Any) -> Tensor:
-    normed = normalised(kernels, first, hidden)
-    total = block.attn(normed, **keywords)
-    kernels(add_norm, total, hidden, None, None, second, normed)
-    return total.add_(block.mlp(normed))
+    if hasattr(module, "patch_embed"):
+        return partial(_qwen_encoder, module, None if kernels.missing else Blocks(module.blocks, kernels, attend))
+    return None
 
 
 def _qwen_patch_embedding(module: Any, patches: Tensor) -> Tensor:
@@ -74,7 +61,7 @@ def _qwen_attention(
     return result
 
 
-def _with_positions(encoder: Any, hidden_states: Tensor, grid_thw: Tensor, **keywords: Any) -> Any:
+def _qwen_encoder(encoder: Any, blocks: Blocks | None, hidden_states: Tensor, grid_thw: Tensor, **keywords: Any) -> Any:
     """Hands the encoder its patch positions, which it would spend over a hundred launches and several waits on."""
     grids = grid_thw.cpu()
     interpolation = None
@@ -87,7 +74,8 @@ def _with_positions(encoder: Any, hidden_states: Tensor, grid_thw: Tensor, **key
     ]
     positions = {name: upload(torch.cat([frame[name] for frame in frames]), hidden_states.device) for name in frames[0]}
     positions["cu_seqlens"] = vision_utils.get_vision_cu_seqlens(grids)
-    return type(encoder).forward(encoder, hidden_states, grid_thw, **(positions | keywords))
+    with overridden(blocks.for_one_pass() if blocks else ()):
+        return type(encoder).forward(encoder, hidden_states, grid_thw, **(positions | keywords))
 
 
 @lru_cache(maxsize=32)
