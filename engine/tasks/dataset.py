@@ -13,12 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 
-from ...errors import FoveaError
-from ..request import Reply, Request
-from .dataset_commit import Outcome, commit
+from ..request import Request
+from .dataset_commit import Answered, Outcome, commit
 from .dataset_pace import Pace
 from .dataset_report import Tally
-from .dataset_survey import Job, Options, Survey
+from .dataset_survey import Options, Survey
 
 if TYPE_CHECKING:
     from ..chat.answer import Answer
@@ -64,6 +63,7 @@ class Captioning:
         self.survey, self.tally = survey, Tally(survey)
         self.pace = Pace(len(survey.pending), survey.template.max_tokens)
         self.latest: tuple[Outcome, ...] = ()  # a few, the newest first
+        self._unwritten: deque[tuple[Answered, float]] = deque()  # each with the seconds left at its end
         self._failure: BaseException | None = None
         self._stopped = False
 
@@ -94,7 +94,8 @@ class Captioning:
         with ThreadPoolExecutor(1, "fovea-writer") as writer, closing(run):
             for index, reply in run:
                 self.pace.end(index)
-                writes.append(writer.submit(self._write, jobs[index], reply, self.pace.seconds_left(), progress))
+                self._unwritten.append(((jobs[index], reply), self.pace.seconds_left()))
+                writes.append(writer.submit(self._write, progress))
                 if len(writes) > _MOST_UNWRITTEN:
                     writes.popleft().result()
                 self._stop_on_failure()
@@ -107,15 +108,19 @@ class Captioning:
         known = self.pace.is_measured and not self._stopped
         return status_line(self.tally, separator, self.pace.seconds_left() if known else None, self.pace.is_upper_bound)
 
-    def _write(self, job: Job, reply: Reply | FoveaError, seconds_left: float, progress: Progress | None) -> None:
-        if self._failure:
+    def _write(self, progress: Progress | None) -> None:
+        """All that have ended by now, so a disk that falls behind has less to do for each."""
+        if self._failure or not self._unwritten:
             return
         try:
-            outcome = commit(self.survey, job, reply)
-            self.latest = (outcome, *self.latest[: _LATEST - 1])
-            self.tally.add(outcome)
-            if progress:
-                progress(self.tally.done, len(self.survey.pending), seconds_left)
+            answered, estimates = zip(*[self._unwritten.popleft() for _ in range(len(self._unwritten))], strict=True)
+            first = self.tally.done + 1
+            for outcome in commit(self.survey, answered):
+                self.latest = (outcome, *self.latest[: _LATEST - 1])
+                self.tally.add(outcome)
+            for done, seconds_left in enumerate(estimates, first):
+                if progress:
+                    progress(done, len(self.survey.pending), seconds_left)
         except BaseException as error:  # ComfyUI's cancel is no Exception
             self._failure = error
 

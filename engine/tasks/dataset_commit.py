@@ -1,5 +1,6 @@
-"""Turns the model's answer about one file into its caption on disk. Any process may do so, and do so twice."""
+"""Turns the model's answers into captions on disk. Any process may do so, and do so twice."""
 
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from ...errors import FoveaError
@@ -8,41 +9,55 @@ from ..request import Reply
 from .dataset_files import caption_text, version_of
 from .dataset_history import ADDING, Change, ChangedMeanwhile, History
 from .dataset_marks import Mark, set_marks
-from .dataset_store import DiskError
 from .dataset_survey import Job, Survey, placeholders
 from .dataset_text import compose, filled
+
+Answered = tuple[Job, Reply | FoveaError]
+_State = Literal["written", "changed_meanwhile", "failed"]
 
 
 class Outcome(NamedTuple):
     job: Job
-    state: Literal["written", "changed_meanwhile", "failed"]
+    state: _State
     text: str  # the caption, or why there is none
     truncated: bool = False
     same: bool = False  # as the caption that it replaced
 
 
-def commit(survey: Survey, job: Job, reply: Reply | FoveaError) -> Outcome:
-    """Raises only if the disk takes no more."""
+def commit(survey: Survey, answered: Iterable[Answered]) -> list[Outcome]:
+    """Several share one wait for the history to reach the disk. Raises only if the disk takes no more."""
     dataset = survey.dataset
+    outcomes = {job.caption: _outcome(survey, job, reply) for job, reply in answered}
+    ready = [each for each in outcomes.values() if each.state == "written"]
+    changes = [Change(each.job.caption, each.job.version, each.text.encode()) for each in ready]
+
+    def mark(caption: str) -> None:  # at once, or a crash would leave truncated captions unmarked
+        set_marks(dataset, _marks_of(outcomes[caption]), has_lock=True)
+
+    for caption, error in History(dataset).change(survey.run.name, changes, mark).items():
+        state: _State = "changed_meanwhile" if isinstance(error, ChangedMeanwhile) else "failed"
+        outcomes[caption] = Outcome(outcomes[caption].job, state, str(error))
+    failed = (each for each in outcomes.values() if each.state == "failed")
+    set_marks(dataset, (Mark(each.job.file, "failed", each.job.version, each.text) for each in failed))
+    return list(outcomes.values())
+
+
+def _outcome(survey: Survey, job: Job, reply: Reply | FoveaError) -> Outcome:
+    """As it will be if the caption can be written."""
+    if isinstance(reply, FoveaError):
+        return Outcome(job, "failed", str(reply))
     try:
-        if isinstance(reply, FoveaError):
-            raise reply.with_traceback(None)
         text = _caption(survey, job, reply)
-        content = text.encode()
-        for error in History(dataset).change(survey.run.name, [Change(job.caption, job.version, content)]).values():
-            raise error
-    except DiskError:
-        raise
-    except ChangedMeanwhile as error:
-        return Outcome(job, "changed_meanwhile", str(error))
     except FoveaError as error:
-        set_marks(dataset, [Mark(job.file, "failed", job.version, str(error))])
         return Outcome(job, "failed", str(error))
-    version, truncated = version_of(content), reply.finish_reason == "length"
-    # The old caption's truncation stays on record, for a restore.
-    lifted = [Mark(job.file, kind, None) for kind in job.marks if kind != "truncated" or version == job.version]
-    set_marks(dataset, lifted + [Mark(job.file, "truncated", version)] * truncated)
-    return Outcome(job, "written", text, truncated, version == job.version)
+    return Outcome(job, "written", text, reply.finish_reason == "length", version_of(text.encode()) == job.version)
+
+
+def _marks_of(written: Outcome) -> list[Mark]:
+    """The old caption's truncation stays on record, for a restore."""
+    job = written.job
+    lifted = [Mark(job.file, kind, None) for kind in job.marks if kind != "truncated" or written.same]
+    return lifted + [Mark(job.file, "truncated", version_of(written.text.encode()))] * written.truncated
 
 
 def answer_of(reply: Reply) -> str:

@@ -8,7 +8,7 @@ A line of .fovea/history.jsonl has the `run` that it belongs to, and is one of:
 
 import uuid
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import count
@@ -22,6 +22,7 @@ from .dataset_store import DISK_ERRORS, Record, Store
 HISTORY = "history.jsonl"
 ADDING = "append", "prepend"
 _REPLACING = "skip", "overwrite"
+Made = Callable[[str], None]  # is told of each caption straight after its change, while the store is locked
 _CHANGES_AT_ONCE = 64  # between two chances for another writer
 _KINDS = {"edit": "an edit", "replace": "a find and replace"}
 
@@ -81,12 +82,12 @@ class History:
     def __init__(self, dataset: Dataset) -> None:
         self.dataset, self.store = dataset, Store(dataset.root)
 
-    def change(self, run: str, changes: Sequence[Change]) -> dict[str, FoveaError]:
+    def change(self, run: str, changes: Sequence[Change], made: Made = lambda _: None) -> dict[str, FoveaError]:
         """Makes each change whose caption is still as expected, and returns the errors of the others."""
         errors: dict[str, FoveaError] = {}
         for start in range(0, len(changes), _CHANGES_AT_ONCE):
             with self.store.locked():
-                self._change(run, changes[start : start + _CHANGES_AT_ONCE], errors)
+                self._change(run, changes[start : start + _CHANGES_AT_ONCE], made, errors)
         return errors
 
     def resume(self, existing: str, settings: str, selection: str) -> Run:
@@ -166,14 +167,12 @@ class History:
                 self.store.append(HISTORY, [{"run": undo.run, "undone": True}], durable=True)
         return result
 
-    def _change(self, run: str, changes: Sequence[Change], errors: dict[str, FoveaError]) -> None:
+    def _change(self, run: str, changes: Sequence[Change], made: Made, errors: dict[str, FoveaError]) -> None:
         time = datetime.now().astimezone().isoformat(timespec="seconds")
         records, ready = [], []
         for caption, expected, content in changes:
             try:
-                path, old = self.dataset.path(caption, CAPTION_ENDINGS), self.dataset.read(caption)
-                if version_of(old) != expected:
-                    raise ChangedMeanwhile(f"{caption} was changed meanwhile, and is left as it is.")
+                path, old = self.dataset.path(caption, CAPTION_ENDINGS), self._as_expected(caption, expected)
                 if len(content or b"") > MAX_CAPTION_BYTES:
                     raise FoveaError(f"{caption} would be larger than 1 MiB. Shorten it.")
             except FoveaError as error:
@@ -181,11 +180,12 @@ class History:
                 continue
             text = None if old is None else old.decode("utf-8", "surrogateescape")
             records.append({"run": run, "caption": caption, "old": text, "new": version_of(content), "time": time})
-            ready.append((caption, path, content))
+            ready.append((caption, expected, path, content))
         if records:
             self.store.append(HISTORY, records, durable=True)
-        for caption, path, content in ready:
+        for caption, expected, path, content in ready:
             try:
+                self._as_expected(caption, expected)  # an editor takes no lock, and the disk may have taken a while
                 if content is None:
                     path.unlink(missing_ok=True)
                 else:
@@ -194,6 +194,15 @@ class History:
                 if error.errno in DISK_ERRORS:
                     raise
                 errors[caption] = FoveaError(f"{path.name} cannot be written: {error.strerror}.")
+            except FoveaError as error:
+                errors[caption] = error
+            else:
+                made(caption)
+
+    def _as_expected(self, caption: str, version: str) -> bytes | None:
+        if version_of(content := self.dataset.read(caption)) != version:
+            raise ChangedMeanwhile(f"{caption} was changed meanwhile, and is left as it is.")
+        return content
 
     def _standing(self, containing: str = "") -> Iterator[Record]:
         """The lines of the runs that were not undone."""

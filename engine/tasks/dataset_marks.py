@@ -4,7 +4,7 @@ A mark holds for one version of a caption, so an edit lifts it and a restore bri
 """
 
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import NamedTuple
 
 from .dataset_files import Dataset
@@ -39,10 +39,10 @@ class Marks:
         return {mark["kind"]: mark["reason"] for mark in self._by_file.get(file, ()) if mark["version"] == version}
 
 
-def set_marks(dataset: Dataset, marks: Iterable[Mark]) -> None:
+def set_marks(dataset: Dataset, marks: Iterable[Mark], has_lock: bool = False) -> None:
     if records := [mark._asdict() | {"extension": dataset.extension} for mark in marks]:
         store = Store(dataset.root)
-        with store.locked():
+        with nullcontext() if has_lock else store.locked():
             store.append(MARKS, records)
 
 

@@ -53,9 +53,12 @@ class RayCaptioning:
                     reports[result["worker"]] = max(result["report"], known, key=lambda each: each["seconds"]["total"])
                     done = self.tally.done + len(result["replies"])
                     self._seconds_left = (monotonic() - begun) / done * (len(jobs) - done)
-                    for index, reply in enumerate(result["replies"], result["first"]):
-                        answer = FoveaError(reply) if isinstance(reply, str) else Reply(**reply)
-                        self.tally.add(commit(survey, jobs[index], answer))
+                    answered = [
+                        (jobs[index], FoveaError(reply) if isinstance(reply, str) else Reply(**reply))
+                        for index, reply in enumerate(result["replies"], result["first"])
+                    ]
+                    for outcome in commit(survey, answered):
+                        self.tally.add(outcome)
                         progress()
         except BaseException:
             self._seconds_left = None

@@ -18,6 +18,8 @@ from fovea_vlm.engine.tasks.dataset_commit import commit  # noqa: E402
 from fovea_vlm.engine.tasks.dataset_report import Tally  # noqa: E402
 from fovea_vlm.engine.tasks.dataset_survey import Options, Survey  # noqa: E402
 
+_AT_ONCE = 3  # as from a writer that has fallen behind
+
 
 def reply(text: str, truncated: bool = False) -> Reply:
     return Reply(text, "", "length" if truncated else "stop", 0, 0, 0, 0.0, 0.0)
@@ -30,8 +32,11 @@ def surveyed(folder: Path, prompt: str = "Describe it.", allowed: Sequence[Path]
 def finish(survey: Any, answer: str | Callable[[str], Any] = "new") -> dict[str, Any]:
     """`answer` is a text, or gives the reply for a file's name."""
     tally = Tally(survey)
-    for job in survey.pending:
-        tally.add(commit(survey, job, reply(answer) if isinstance(answer, str) else answer(job.file)))
+    for start in range(0, len(survey.pending), _AT_ONCE):
+        jobs = survey.pending[start : start + _AT_ONCE]
+        answered = [(job, reply(answer) if isinstance(answer, str) else answer(job.file)) for job in jobs]
+        for outcome in commit(survey, answered):
+            tally.add(outcome)
     return dict(tally.conclude())
 
 

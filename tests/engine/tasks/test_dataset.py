@@ -74,16 +74,22 @@ def test_a_folder_of_five_with_one_corrupt_and_one_captioned(vlm, tmp_path, deco
     assert seen[0][2] > seen[-1][2] == 0
 
 
-@pytest.mark.parametrize("count", [10, pytest.param(500, marks=pytest.mark.full)])
+@pytest.mark.parametrize("count", [9, pytest.param(501, marks=pytest.mark.full)])
 def test_a_run_cancelled_before_the_last_image_resumes_and_picks_up_new_files(vlm, tmp_path, count):
+    cancelled = threading.Event()
+
     def cancel(done, total, _):
         if done == total - 1:
+            cancelled.set()
             raise Cancel
+
+    def hold_the_last(index, _):  # or it would be written together with those before it
+        assert index < count - 1 or cancelled.wait(60)
 
     question = replace(QUESTION, max_tokens=3, json_schema={"const": 7})
     images(tmp_path, *(f"{number}.png" for number in range(count)))
     with pytest.raises(Cancel):
-        caption_folder(vlm, tmp_path, question, prefix="first", batch_size=4, progress=cancel)
+        caption_folder(vlm, tmp_path, question, prefix="first", batch_size=4, progress=cancel, watch=hold_the_last)
     assert list(captions(tmp_path).values()) == ["first 7"] * (count - 1)
     images(tmp_path, "new.png")
     report = caption_folder(vlm, tmp_path, question, prefix="second")

@@ -12,6 +12,8 @@ import pytest
 from fovea_vlm.engine.tasks.dataset_commit import commit
 from fovea_vlm.engine.tasks.dataset_files import Dataset
 from fovea_vlm.engine.tasks.dataset_history import History
+from fovea_vlm.engine.tasks.dataset_marks import Marks
+from fovea_vlm.engine.tasks.dataset_store import Store
 from fovea_vlm.engine.tasks.dataset_survey import Survey
 from fovea_vlm.errors import FoveaError
 from workbench.captioner import finish, reply, surveyed
@@ -48,7 +50,7 @@ def start(folder, die_at=-1, **options):
 
 def stop_after(survey, count, text="new"):
     for job in survey.pending[:count]:
-        commit(survey, job, reply(text))
+        commit(survey, [(job, reply(text))])
 
 
 @pytest.mark.parametrize("existing", MODES)
@@ -88,6 +90,24 @@ def test_three_processes_on_one_folder_do_each_file_once(tmp_path, existing):
     assert sum(written) == sum(text.count("new") for text in texts(tmp_path)) == (20 if existing == "skip" else 40)
     restore(tmp_path)
     assert contents(tmp_path) == before
+
+
+def test_in_a_group_each_caption_is_checked_just_before_it_is_written_and_marked_just_after(tmp_path, monkeypatch):
+    fill(tmp_path, 4)
+    survey, write, marked = surveyed(tmp_path, existing="overwrite"), Store.write_whole, []
+
+    def write_beside_an_editor(store, path, content):
+        marked.append([job.file for job in survey.pending if Marks(survey.dataset).has(job.file, "truncated")])
+        (tmp_path / "1.txt").write_text("mine")
+        write(store, path, content)
+
+    monkeypatch.setattr(Store, "write_whole", write_beside_an_editor)
+    replies = reply("new", truncated=True), reply("new", truncated=True), FoveaError("unreadable"), reply("new")
+    outcomes = commit(survey, zip(survey.pending, replies, strict=True))
+    assert [each.state for each in outcomes] == ["written", "changed_meanwhile", "failed", "written"]
+    assert texts(tmp_path) == ["new", "mine", "old 2 é", "new"]
+    assert marked == [[], ["0.png"]] and Marks(survey.dataset).has("2.png", "failed")
+    assert restore(tmp_path).changed_since == ["1.txt"]
 
 
 def test_two_runs_with_other_settings_never_write_over_each_other(tmp_path):

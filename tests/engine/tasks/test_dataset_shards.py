@@ -79,7 +79,7 @@ def test_a_clash_is_reported_by_one_shard(tmp_path):
 def test_a_stopped_shard_resumes_after_the_others_have_ended(folder, existing, text, again):
     stopped = shard(folder, 0, existing=existing)
     for job in stopped.pending[:2]:
-        commit(stopped, job, reply("new"))
+        commit(stopped, [(job, reply("new"))])
     for number in (1, 2):
         finish(shard(folder, number, existing=existing))
     assert not shard(folder, 1, existing=existing).pending
