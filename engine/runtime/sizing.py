@@ -29,17 +29,22 @@ def step_bytes(weights: Weights, tokens: int) -> int:
     return _ENCODER_BYTES + 40 * tokens * weights.dtype.itemsize * weights.model.config.get_text_config().hidden_size
 
 
-def free_bytes(weights: Weights) -> int:
+def free_bytes(weights: Weights, with_allocators: bool = True) -> int:
     """Less ComfyUI's reserve, or a tenth: on Windows a full GPU does not fail, it spills to host memory and crawls."""
     gpu, device = torch.get_device_module(weights.device), weights.device
-    free = gpu.mem_get_info(device)[0] + gpu.memory_reserved(device) - gpu.memory_allocated(device)
+    free = gpu.mem_get_info(device)[0]
+    if with_allocators:
+        free += gpu.memory_reserved(device) - gpu.memory_allocated(device)
     return int(free - max(weights.reserved_bytes, free // 10))
 
 
 def rows_for(weights: Weights, wanted: int, row_bytes: int, beside: int) -> int:
+    """What the allocator cannot give back lies in holes between other tensors, where no KV cache fits."""
     if weights.device.type not in _WITH_VRAM or wanted == 1:
         return wanted
-    return max(1, min(wanted, (free_bytes(weights) - beside) // row_bytes))
+    if free_bytes(weights, with_allocators=False) < wanted * row_bytes + beside:
+        release_memory(weights.device)
+    return max(1, min(wanted, (free_bytes(weights, with_allocators=False) - beside) // row_bytes))
 
 
 def spare_bytes(weights: Weights, beside: int) -> int:

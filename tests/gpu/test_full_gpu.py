@@ -41,7 +41,7 @@ def test_the_batch_is_sized_to_what_is_free_and_halved_if_that_is_taken(vlm, mon
         texts, sized = answered(vlm, requests)
         assert texts == expected and 1 < sized["batch_size"] < 32
         assert not any("Memory ran out" in note for note in sized["notes"])
-        monkeypatch.setattr(sizing, "free_bytes", lambda _: 60 * GIB)  # as if another program had come in between
+        monkeypatch.setattr(sizing, "free_bytes", lambda *_, **__: 60 * GIB)  # as if another program took it since
         texts, halved = answered(vlm, requests)
     assert texts == expected and halved["graph"]
     assert "Memory ran out at batch 32, so the run went on at 16." in halved["notes"]

@@ -10,12 +10,15 @@ MIB = 2**20
 
 @pytest.mark.parametrize("kind", ["cuda", "xpu"])
 @pytest.mark.parametrize(
-    ("free", "reserve", "rows"), [(100, 0, 1), (3000, 0, 9), (3000, 700, 7), (3000, 2000, 1), (60000, 700, 128)]
+    ("free", "reserve", "rows"), [(100, 0, 1), (3000, 0, 9), (3000, 700, 7), (3000, 2000, 1), (70000, 700, 128)]
 )
 def test_the_batch_follows_free_memory_inside_comfyuis_reserve(monkeypatch, kind, free, reserve, rows):
     gpu = getattr(torch, kind)
-    monkeypatch.setattr(gpu, "mem_get_info", lambda _: ((free - 50) * MIB, 0))
-    monkeypatch.setattr(gpu, "memory_reserved", lambda _: 5050 * MIB)
+    cached, holes = [free // 2], 1500
+    monkeypatch.setattr(gpu, "empty_cache", cached.clear)
+    monkeypatch.setattr(gpu, "mem_get_info", lambda _: ((free - sum(cached)) * MIB, 0))
+    monkeypatch.setattr(gpu, "memory_reserved", lambda _: (5000 + sum(cached) + holes) * MIB)
     monkeypatch.setattr(gpu, "memory_allocated", lambda _: 5000 * MIB)
     weights = SimpleNamespace(device=torch.device(kind), reserved_bytes=reserve * MIB)
     assert sizing.rows_for(weights, sizing.most_rows(weights.device, 1000), 200 * MIB, 768 * MIB) == rows
+    assert bool(cached) == (rows == 128), "the allocator is emptied only when memory is short"
