@@ -24,6 +24,10 @@ class LazyImages(Sequence[Image.Image]):
     def __len__(self) -> int:
         return len(self._frames)
 
+    @property
+    def sizes(self) -> list[tuple[int, int]]:
+        return [(frame.shape[1], frame.shape[0]) for frame in self._frames]
+
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return LazyImages(self._frames[index])

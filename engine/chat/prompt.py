@@ -125,9 +125,9 @@ class Prompter:
         for question in _questions(request):
             texts += [question.prompt, question.instructions, str(question.json_schema)]
             tokens += 32
-            for image in question.images:
-                size = image.size if isinstance(image, Image) and min(image.size) else large
-                tokens += 8 + budget.tokens(budget.seen(size, budget.pixels))
+            sizes = getattr(question.images, "sizes", None)  # of images that are made only when they are read
+            for size in sizes or (each.size if isinstance(each, Image) else large for each in question.images):
+                tokens += 8 + budget.tokens(budget.seen(size if min(size) else large, budget.pixels))
             if (video := question.video) is not None:
                 frames = min(question.max_frames, len(video.frames) if isinstance(video, Clip) else math.inf)
                 tokens += 12 * int(frames) + budget.clip_tokens(budget.seen(large, budget.frame_pixels), int(frames))

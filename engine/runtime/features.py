@@ -3,6 +3,7 @@
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from .media_items import MediaItem, check_count, inputs_of
 CACHE_BYTES = 512 * 2**20
 _DEVICE_BYTES = 128 * 2**20  # of the newest entries, while a run lasts
 GROUP_PIXELS = 2**21  # more in one call takes more memory, and is no faster
+_PAGER = ThreadPoolExecutor(1, "fovea")
 
 
 def groups_of(items: Iterable[MediaItem], alone: Callable[[MediaItem], bool]) -> Iterator[list[MediaItem]]:
@@ -48,12 +50,20 @@ def encode(model: Any, group: Sequence[MediaItem], device: torch.device) -> Tens
     return features
 
 
+def _paged_in(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    """Touching fresh memory takes several times as long as the copy into it, and can be done while the GPU works."""
+    values = torch.empty(shape, dtype=dtype, device="cpu")
+    values.view(torch.uint8).numpy().fill(0)
+    return values
+
+
 class FeatureCache:
     """Lives in host memory between runs, so it outlasts an offload and takes nothing from the GPU."""
 
     def __init__(self) -> None:
         self._entries: OrderedDict[Hashable, Tensor] = OrderedDict()
         self._on_device: OrderedDict[Hashable, Tensor] = OrderedDict()
+        self._homes: dict[Hashable, Future[Tensor]] = {}  # for those that are on a GPU
 
     def get(self, key: Hashable, device: torch.device) -> Tensor | None:
         for entries in (self._on_device, self._entries):
@@ -66,11 +76,14 @@ class FeatureCache:
         """The copy to the host waits for `settle`, which keeps it off the way to the first token."""
         self.settle(_DEVICE_BYTES - features.nbytes)
         self._on_device[key] = features
+        if features.is_cuda and features.nbytes <= _DEVICE_BYTES:
+            self._homes[key] = _PAGER.submit(_paged_in, features.shape, features.dtype)
 
     def settle(self, kept_bytes: int = 0) -> None:
         while self._on_device and sum(each.nbytes for each in self._on_device.values()) > kept_bytes:
             key, features = self._on_device.popitem(last=False)
+            home = self._homes.pop(key, None)
             if features.nbytes <= CACHE_BYTES and features.isfinite().all():
-                self._entries[key] = features.cpu()
+                self._entries[key] = home.result().copy_(features) if home else features.cpu()
         while sum(each.nbytes for each in self._entries.values()) > CACHE_BYTES:
             self._entries.popitem(last=False)
