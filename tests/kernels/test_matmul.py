@@ -175,26 +175,13 @@ def test_kernels_for_joined_rows():
 @contextmanager
 def rounding_in_turns(tiles):
     """In so little room the tokens take turns. `tiles` are a large one for about half and a small one, or none."""
-    from triton.runtime import interpreter
-
     from fovea_vlm.kernels.triton import linear, rounded_gemm
-
-    convert = interpreter._convert_float
-
-    def mended(data, source, target, rounding):  # the interpreter loses the carry when it rounds to fp8
-        if not target.is_fp8():
-            return convert(data, source, target, rounding)
-        return torch.from_numpy(data).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
 
     def chosen(matrix, tokens, gpu):
         edge = tokens // 32 * 16
         return [(tiles[0], 0, edge), (tiles[1], edge, tokens)] if tiles else rounded_tiles(matrix, tokens, gpu)
 
-    with (
-        patch.object(linear, "_ROOM", 16384),
-        patch.object(interpreter, "_convert_float", mended),
-        patch.object(rounded_gemm, "rounded_tiles", chosen),
-    ):
+    with patch.object(linear, "_ROOM", 16384), patch.object(rounded_gemm, "rounded_tiles", chosen):
         yield
 
 

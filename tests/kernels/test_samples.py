@@ -7,6 +7,7 @@ import torch
 
 from fovea_vlm.kernels import reference
 from fovea_vlm.kernels.dispatch import triton_namesake
+from fovea_vlm.kernels.profiles.matmul_tiles import has_e4m3
 from workbench.cross_compile import compile_for, cross_compiled, gpu_named
 from workbench.interpreter import interpreted
 from workbench.kernel_samples import MODULES, mismatches, samples_of
@@ -18,8 +19,8 @@ def full(*values):
 
 def test_every_reference_has_samples():
     sampled = {each.__module__ for module in MODULES for each, _ in samples_of(module, "cpu", torch.float32)}
-    # These have tests of their own: many-query attention returns its result, and not every GPU has fp8.
-    expected = {module.name for module in iter_modules(reference.__path__)} - {"attention", "norm_linear"}
+    # Many-query attention returns its result, and has tests of its own.
+    expected = {module.name for module in iter_modules(reference.__path__)} - {"attention"}
     assert {name.rpartition(".")[2] for name in sampled} == expected
 
 
@@ -41,6 +42,8 @@ def test_kernels_match_their_references(module, dtype, release):
 )
 @cross_compiled
 def test_kernels_compile_and_fit(module, arch, release):
+    if module == "norm_linear" and not has_e4m3(gpu_named(arch)):
+        return
     for operation, arguments in samples_of(module, "cpu", torch.bfloat16 if gpu_named(arch).bf16 else torch.float16):
         binaries = compile_for(arch, triton_namesake(operation), *arguments)
         assert binaries, f"{operation.__name__} launched nothing"

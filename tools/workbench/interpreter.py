@@ -1,4 +1,4 @@
-"""Runs kernels on the CPU in Triton's interpreter, mended so that bf16 behaves as it does on a GPU."""
+"""Runs kernels on the CPU in Triton's interpreter, mended so that bf16 and fp8 round as they do on a GPU."""
 
 import os
 from typing import Any
@@ -22,8 +22,9 @@ def start_interpreter() -> None:
 
     np.seterr(all="ignore")  # masked lanes overflow and divide by zero
     builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
-    cast, dot, binary, patch_tensor = (
+    cast, convert, dot, binary, patch_tensor = (
         builder.cast_impl,
+        builder.create_fp_to_fp,
         builder.create_dot,
         builder.binary_op,
         interpreter._patch_lang_tensor,
@@ -41,6 +42,13 @@ def start_interpreter() -> None:
         rounded = torch.from_numpy(widen(value).data.astype(np.float32)).bfloat16()
         return handle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
+    # Its own rounding to fp8 loses the carry.
+    def to_fp8_rounding(self: Any, value: Any, target: Any, rounding: Any) -> Any:
+        if target.scalar != tl.float8e4nv:
+            return convert(self, value, target, rounding)
+        rounded = torch.from_numpy(widen(value).data.astype(np.float32)).clamp(-448, 448).to(torch.float8_e4m3fn)
+        return handle(rounded.view(torch.uint8).numpy(), tl.float8e4nv)
+
     def binary_widened(self: Any, left: Any, right: Any, operation: Any) -> Any:
         result = binary(self, widen(left), widen(right), operation)
         is_bf16 = left.dtype.scalar == tl.bfloat16 and result.data.dtype != bool
@@ -51,7 +59,7 @@ def start_interpreter() -> None:
         # Triton 3.6 calls int() on a one-element array, which numpy 2.4 refuses.
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
-    builder.cast_impl, builder.binary_op = cast_rounding, binary_widened
+    builder.cast_impl, builder.create_fp_to_fp, builder.binary_op = cast_rounding, to_fp8_rounding, binary_widened
     builder.create_dot = lambda self, a, b, *rest: dot(self, widen(a), widen(b), *rest)
     builder.get_bf16 = lambda self, value: cast_rounding(self, self.get_fp32(value), tl.bfloat16)
     interpreter._patch_lang_tensor = patch_loop_bounds
