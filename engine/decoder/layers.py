@@ -94,9 +94,17 @@ class Decoder:
         """The norm in front of each layer, then the one in front of the head."""
         return [*(layer.mixer_norm for layer in self.layers), self.norm]
 
+    @cached_property
+    def _last_with_cache(self) -> int:
+        """Gemma 4 E2B's and E4B's later layers read the caches of earlier ones."""
+        return max(layer.mixer.cache for layer in self.layers)
+
     def __call__(self, step: Step) -> None:
         step.normalise(step.hidden, self.norms[0], "normed")
         for index, (layer, next_norm) in enumerate(zip(self.layers, self.norms[1:], strict=True)):
+            if index == self._last_with_cache and not step.has_results:
+                layer.mixer(step)
+                return
             next_mixer = self.layers[index + 1].mixer if index + 1 < len(self.layers) else None
             if index < len(step.deepstack):
                 layer(step, next_norm)

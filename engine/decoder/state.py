@@ -62,7 +62,8 @@ class DecodeState:
         self.captures_prompts = self.captures and not kernels.missing and not kernels.problems
         self.problem: str | None = None
         self.graphs: dict[tuple[int, bool], graph.Replay] = {}  # of answers alone, by rows and compression
-        self.prompt_graphs: dict[int, Callable[[Step], None] | None] = {}  # by tokens; None after the first use
+        # By tokens, and whether they have results. None after the first use.
+        self.prompt_graphs: dict[tuple[int, bool], Callable[[Step], None] | None] = {}
         self.restart()
 
     def restart(self) -> None:
@@ -76,7 +77,7 @@ class DecodeState:
 
     @property
     def normed(self) -> Tensor:
-        """After a step, each of its tokens' final hidden state."""
+        """After a step that has results, each of its tokens' final hidden state."""
         return self.buffers.per_token("normed", self._inputs.shape[2])
 
     def row_bucket(self, rows: int) -> int:
@@ -99,9 +100,11 @@ class DecodeState:
             self.graphs.get((rows, self.compression.is_on), lambda: self._answer(rows))()
             return
         self.compression.expand()
+        wanted = self.row_bucket(max([rows, *(chunk.row + 1 for chunk in chunks if chunk.ends_prompt)]))
         step = self.begin_step(drawn, answers, chunks, attend_prompt)
+        step.has_results = wanted > 0
         self._prompt_graph(step)(step)
-        if wanted := self.row_bucket(max([rows, *(chunk.row + 1 for chunk in chunks if chunk.ends_prompt)])):
+        if wanted:
             last = step.normed.index_select(0, self._table[LAST, :wanted])
             self.decoder.logits(self.kernels, last, self.logits[:wanted])
 
@@ -206,11 +209,12 @@ class DecodeState:
             return self.decoder
         if self._outruns_the_host(step.tokens):
             return self.decoder
-        if step.tokens not in self.prompt_graphs:
-            self.prompt_graphs[step.tokens] = None
-        elif self.prompt_graphs[step.tokens] is None:
-            self.prompt_graphs[step.tokens] = self._capture_prompt(step)
-        return self.prompt_graphs[step.tokens] or self.decoder
+        key = step.tokens, step.has_results
+        if key not in self.prompt_graphs:
+            self.prompt_graphs[key] = None
+        elif self.prompt_graphs[key] is None:
+            self.prompt_graphs[key] = self._capture_prompt(step)
+        return self.prompt_graphs[key] or self.decoder
 
     def _capture_prompt(self, step: Step) -> Callable[[Step], None] | None:
         """It is tried without its mixers, and with every write going to a spare slot."""
@@ -239,7 +243,7 @@ class DecodeState:
                 if work:
                     work(step)
 
-        pieces = self.capture(record, reset, step.normed)
+        pieces = self.capture(record, reset, step.normed if step.has_results else step.hidden)
         reset()
         self._table[WINDOWS::2] = slots
         return replay if pieces else None

@@ -100,6 +100,7 @@ class Step:
     pending: Pending | None = None  # in place of answers and segments
     attend_prompt: AttendPrompt | None = None
     deepstack: Sequence[Tensor] = ()  # Qwen3-VL adds these image features after its first layers
+    has_results: bool = True  # else it only fills the cache, for a prompt that goes on
     # A graph cannot hold work that depends on the segments' lengths, so a capture ends there and goes on after it.
     beyond_graph: Callable[[Callable[["Step"], None], "Step"], None] = lambda work, step: work(step)
     _addition: Addition | None = field(default=None, init=False)

@@ -91,6 +91,8 @@ class Runner:
 
     def rows_that_fit(self, wanted: int, capacity: int, tokens: int) -> int:
         """Rows come before the cache of experts, since they share each read from the host."""
+        if wanted == 1:
+            return 1
         weights = self._context.weights
         beside = sizing.step_bytes(weights, tokens) - self._resident.experts.yielded_bytes(self.decoder)
         return sizing.rows_for(weights, wanted, self._row_bytes(capacity), beside)

@@ -40,7 +40,7 @@ def free_bytes(weights: Weights, with_allocators: bool = True) -> int:
 
 def rows_for(weights: Weights, wanted: int, row_bytes: int, beside: int) -> int:
     """What the allocator cannot give back lies in holes between other tensors, where no KV cache fits."""
-    if weights.device.type not in _WITH_VRAM or wanted == 1:
+    if weights.device.type not in _WITH_VRAM:
         return wanted
     if free_bytes(weights, with_allocators=False) < wanted * row_bytes + beside:
         release_memory(weights.device)
