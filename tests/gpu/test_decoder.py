@@ -9,6 +9,7 @@ from fovea_vlm import Request, load
 from fovea_vlm.engine.decoder.layers import Decoder
 from fovea_vlm.engine.decoder.sampler import Sampler, Sampling
 from fovea_vlm.engine.media.pixels import encoder_inputs
+from fovea_vlm.engine.runtime.features import FeatureCache
 from fovea_vlm.engine.vlm import Vlm
 from fovea_vlm.errors import FoveaError
 from fovea_vlm.kernels.dispatch import Kernels
@@ -37,6 +38,14 @@ def checked_report(vlm, family):
     else:  # a near tie may send a token to another expert
         assert errors.median() < 0.04 and errors.quantile(0.8) < 0.1
     return report
+
+
+def test_features_come_back_from_the_host_unchanged():
+    cache, features = FeatureCache(), torch.randn(4, 300, 64, device="cuda", dtype=torch.bfloat16)
+    cache.put("image", features)
+    cache.settle()
+    again = cache.get("image", features.device)
+    assert again is not features and torch.equal(again, features)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

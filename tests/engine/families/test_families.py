@@ -51,6 +51,15 @@ def test_a_reused_prefix(family):
     assert errors_after_a_reused_prefix(on_cpu(tiny_checkpoint(family)), family not in TEXT_ONLY).max() < 2e-4
 
 
+def test_only_a_prompts_last_chunk_passes_the_layers_that_have_no_cache(monkeypatch):
+    monkeypatch.setattr("fovea_vlm.engine.runtime.sequence.MOST_CHUNK_TOKENS", 32)
+    vlm = on_cpu(tiny_checkpoint("gemma4_e4b"))
+    report = assert_matches_transformers(vlm, [Request("a cat, " * 30, max_tokens=2)])
+    config, chunks = vlm.weights.model.config.text_config, -(-report["replies"][0]["prompt_tokens"] // 32)
+    skipped = chunks * config.num_hidden_layers - sum(report["attention"]["prefill"].values())
+    assert skipped == (chunks - 1) * config.num_kv_shared_layers > 0
+
+
 @pytest.mark.parametrize("family", sampled("qwen3_vl", "qwen3_5", "gemma4_e2b"))
 def test_replayed_graphs(family):
     vlm = on_cpu(tiny_checkpoint(family))

@@ -333,6 +333,17 @@ def test_a_second_question_skips_the_encoder(vlm):
     assert encoder_ran(Vlm(vlm.weights, vision_attention="eager"), ASK)
 
 
+def test_the_memory_estimate_reads_no_image_whose_size_is_given(vlm):
+    class Unmade(list):
+        sizes = ((640, 480), (64, 64))
+
+        def __iter__(self):
+            raise AssertionError("an image was made")
+
+    made = [noise(*size) for size in Unmade.sizes]
+    assert vlm.working_bytes(replace(ASK, images=Unmade(made))) == vlm.working_bytes(replace(ASK, images=made))
+
+
 def test_the_feature_cache_drops_the_least_recently_used(monkeypatch):
     monkeypatch.setattr(features, "CACHE_BYTES", 1000)
     cache, cpu = features.FeatureCache(), torch.device("cpu")
