@@ -295,11 +295,12 @@ def tile_columns(LAYOUT: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
     """The column at each place of a tile.
 
     Before Hopper, neighbouring threads take 16 places between them, and threads cannot share a word. So in a coded
-    format eight columns of the tile's first half are followed by eight of its second.
+    format eight columns of the tile's first half are followed by eight of its second. The places of two runs stay
+    together, or the loads of the inputs would use half of each sector that they fetch.
     """
     column = tl.arange(0, BLOCK)
     if LAYOUT.low > 0:
-        part, run, half = column // (BLOCK // 4), column % (BLOCK // 4) // 16, column // 8 % 2
+        run, part, half = column // 64, column // 16 % 4, column // 8 % 2
         column = tl.max_contiguous(tl.multiple_of(half * (BLOCK // 2) + run * 32 + part * 8 + column % 8, 8), 8)
     return column
 
@@ -310,7 +311,7 @@ def in_tile_order(x: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
     BLOCK: tl.constexpr = x.shape[0]
     TOKENS: tl.constexpr = x.shape[1]
     if LAYOUT.low > 0:
-        x = tl.reshape(tl.permute(tl.reshape(x, (2, BLOCK // 64, 4, 8, TOKENS)), (2, 1, 0, 3, 4)), (BLOCK, TOKENS))
+        x = tl.reshape(tl.permute(tl.reshape(x, (2, BLOCK // 64, 4, 8, TOKENS)), (1, 2, 0, 3, 4)), (BLOCK, TOKENS))
     return x
 
 
@@ -344,7 +345,7 @@ def weight_tile(
             decoded(pairs[3], steps[1], zeros[1], LAYOUT, DTYPE, PAIRED),
         )
         weights = tl.reshape(tl.join(even, odd), (ROWS, 2, BLOCK // 64, 8, 4))
-        weights = tl.reshape(tl.permute(weights, (0, 4, 2, 1, 3)), (ROWS, BLOCK))
+        weights = tl.reshape(tl.permute(weights, (0, 2, 4, 1, 3)), (ROWS, BLOCK))
     else:
         column = start + tl.arange(0, BLOCK)[None, :]
         weights = plain_floats(tl.load(values + row[:, None] * columns + column, mask=column < columns, other=0.0))
