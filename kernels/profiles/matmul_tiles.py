@@ -84,8 +84,8 @@ def _compressed_gemv(matrix: Matrix) -> tuple[int, int]:
 
 
 def is_thin(tokens: int, activation_bytes: int, matrix: Matrix, gpu: Gpu) -> bool:
-    """On dense weights cuBLAS was faster."""
-    suits = matrix.scales is not None and matrix.columns % RUN == 0
+    """On dense weights cuBLAS was faster, and on plain 8-bit ones the GEMM."""
+    suits = (matrix.layout.low > 0 or matrix.format == "compressed") and matrix.columns % RUN == 0
     return suits and tokens <= THIN_TOKENS and gpu.sm >= 80 and activation_bytes == 2
 
 
@@ -104,6 +104,9 @@ def gemm_tiles(matrix: Matrix, activation_bytes: int, gpu: Gpu) -> tuple[GemmTil
     )
     if gpu.sm >= 80 and activation_bytes == 2:
         many = GemmTile(64, 64, block, 3 if block <= 128 else 2)
+        # More rows share each load of the inputs. Other codes take too many registers for two such programs at once.
+        if matrix.format == "int4" and gpu.sm == 90:
+            return GemmTile(16, 128, 256, 3, 8, lines=4), GemmTile(64, 128, block, 4, 8)
         if matrix.layout.low:
             return GemmTile(16, 64, 256, 3, lines=4), many
         return GemmTile(16, 32, 256, 3, 2) if matrix.bits else GemmTile(16, 64, block, 4), many

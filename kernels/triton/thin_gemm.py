@@ -1,4 +1,4 @@
-"""Up to eight tokens times a quantised matrix at nearly the speed of one, on NVIDIA's tensor cores.
+"""Up to eight tokens times a coded or compressed matrix at nearly the speed of one, on NVIDIA's tensor cores.
 
 As in the GEMV, weights go from memory straight to registers, and a program's warps share out the columns. `tl.dot` can
 do neither, so every tensor here has one entry a thread, and the warps multiply through `mma.sync`. Of each 16 rows and
@@ -15,7 +15,7 @@ from ..profiles.matmul_tiles import thin_tile
 from .activation import activate
 from .gemv import early_launch, stored_values
 from .launcher import take_turn
-from .thread_tiles import thread_columns, thread_weights
+from .thread_tiles import thread_weights
 from .tiles import INTERPRETED
 
 
@@ -154,11 +154,9 @@ def _thin_gemm(
     columns = columns // 32 * 32  # tells the compiler that rows are aligned
     thread = tl.arange(0, WARPS * 32)
     warp, g, t, zero = thread // 32, thread % 32 // 4, thread % 4, tl.zeros((WARPS * 32,), tl.float32)
-    factors: tl.tuple = ()
     biases: tl.tuple = ()
     for half in tl.static_range(2):  # warp w will finish tile w
         row = _row_of(tl.minimum(warp, TILES - 1), half, g, outputs, TILES, GATED)
-        factors += (tl.load(scales + row) if LAYOUT.scales == "row" else zero + 1,)
         biases += (zero if bias is None else tl.load(bias + row).to(tl.float32),)
     take_turn(EARLY)
 
@@ -168,7 +166,7 @@ def _thin_gemm(
         inputs: tl.tuple = ()
         grown: tl.tuple = ()
         for part in tl.static_range(4):
-            column = thread_columns(first, t, part, LAYOUT)[:, None] + tl.arange(0, 8)[None, :]
+            column = (first + t * 32 + part * 8)[:, None] + tl.arange(0, 8)[None, :]
             wanted = (g < tokens)[:, None] & (column < columns)
             inputs += (tl.load(x + g[:, None] * columns + column, mask=wanted, other=0.0),)
         for tile in tl.static_range(TILES):
@@ -187,7 +185,7 @@ def _thin_gemm(
         a, b, c, d = _sum_of_warps(sums[tile], thread, warp == tile)
         totals = totals[0] + a, totals[1] + b, totals[2] + c, totals[3] + d
     for odd in tl.static_range(2):
-        results = totals[odd] * factors[0] + biases[0], totals[2 + odd] * factors[1] + biases[1]
+        results = totals[odd] + biases[0], totals[2 + odd] + biases[1]
         if GATED:  # rounded where separate modules would round
             opened = activate(results[0].to(DTYPE).to(tl.float32), ACTIVATION).to(DTYPE).to(tl.float32)
             results = opened * results[1].to(DTYPE).to(tl.float32), zero

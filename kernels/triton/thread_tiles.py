@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .compression import BLOCK_RUNS, weight_pairs
-from .tiles import INTERPRETED, ONCE, code_bits, code_pairs, decoded, plain_floats, small_float, step_and_zero
+from .tiles import INTERPRETED, code_bits, code_pairs, decoded, small_float, step_and_zero
 
 
 @triton.jit
@@ -20,13 +20,6 @@ def _narrowed(even: tl.tensor, odd: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
-def thread_columns(first: tl.tensor, quarter: tl.tensor, part: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
-    """Four threads share the 128 columns from `first`, 16 bytes at a time. Where each one's four eights begin."""
-    WIDE: tl.constexpr = 32 if LAYOUT.low > 0 or LAYOUT.scales == "headers" else 16
-    return first + part * 8 // WIDE * 4 * WIDE + quarter * WIDE + part * 8 % WIDE
-
-
-@triton.jit
 def thread_weights(
     values: tl.tensor,
     scales: tl.tensor,
@@ -37,7 +30,7 @@ def thread_weights(
     LAYOUT: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> tl.tuple:
-    """Four times (THREADS, 8) weights at `thread_columns`, each thread's of its own row. Else as `weight_tile`."""
+    """Four times (THREADS, 8) weights. Each thread has a row, and its quarter of the 128 columns from `first`."""
     THREADS: tl.constexpr = row.shape[0]
     eights: tl.tuple = ()
     if LAYOUT.scales == "headers":
@@ -49,7 +42,7 @@ def thread_weights(
         for part in tl.static_range(4):
             eight = tl.join(pairs[part].to(tl.int16), (pairs[part] >> 16).to(tl.int16)).to(DTYPE, bitcast=True)
             eights += (tl.reshape(eight, (THREADS, 8)),)
-    elif LAYOUT.low > 0:
+    else:
         BITS: tl.constexpr = code_bits(LAYOUT.bits, LAYOUT.table)
         pairs = code_pairs(values, row, first // 32 + quarter, columns // 32, LAYOUT, 1, False)
         steps, zeros = step_and_zero(scales, row, first // 32 + quarter, columns // 32, LAYOUT, 1, False)
@@ -61,13 +54,4 @@ def thread_weights(
                 even, odd = small_float(pairs[part] & (1 << BITS) - 1), small_float(pairs[part] >> 16 & (1 << BITS) - 1)
                 eight = _narrowed(even * step + zero, odd * step + zero, DTYPE)
             eights += (tl.reshape(eight, (THREADS, 8)),)
-    else:
-        for part in tl.static_range(0, 4, 2):
-            start = tl.multiple_of(tl.minimum(thread_columns(first, quarter, part, LAYOUT), columns - 16), 16)
-            places = (row * columns + start)[:, None] + tl.arange(0, 16)[None, :]
-            weights = plain_floats(tl.load(values + places, eviction_policy=ONCE))
-            if LAYOUT.group > 0:
-                weights *= tl.load(scales + row * tl.cdiv(columns, LAYOUT.group) + start // LAYOUT.group)[:, None]
-            even, odd = tl.split(tl.reshape(weights, (THREADS, 8, 2)))
-            eights += tl.split(tl.permute(tl.reshape(_narrowed(even, odd, DTYPE), (THREADS, 2, 8)), (0, 2, 1)))
     return eights

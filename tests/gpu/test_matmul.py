@@ -63,7 +63,7 @@ def test_every_format_equals_float64(format):
         check_linear("triton", GPU, dtype, format, tokens=tokens, rows=201, columns=1280)
 
 
-@pytest.mark.parametrize("format", ["int8", "fp8_block", "int4", "Q6_K"])
+@pytest.mark.parametrize("format", ["Q8_0", "nf4", "int4", "Q6_K"])
 def test_a_few_tokens_equal_float64_and_stay_apart(format):
     for dtype, tokens in ((torch.bfloat16, 8), (torch.float16, 2)):
         check_thin(GPU, dtype, format, tokens=tokens, rows=4110, columns=2816 if format == "Q6_K" else 2848)

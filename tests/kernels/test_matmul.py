@@ -29,6 +29,7 @@ from workbench.matmul_cases import (
 CPU = torch.device("cpu")
 FORMATS = pytest.mark.parametrize("format", ["dense", "int8", "int4"])
 OTHER_FORMATS = sorted(LAYOUTS.keys() - {"dense", "compressed", "int8", "int4", "int4_tiled"})
+CODED_FORMATS = [name for name, layout in LAYOUTS.items() if layout.low]
 
 
 def gaussian(*shape):
@@ -130,8 +131,8 @@ def test_every_format_has_a_tile_loader(format):
 @pytest.mark.parametrize(
     "format",
     [
-        pytest.param(format, marks=[] if format in ("int8", "int4", "Q4_K", "Q6_K") else [pytest.mark.full])
-        for format in ("int8", "int4", *OTHER_FORMATS)
+        pytest.param(format, marks=[] if format in ("int4", "Q4_K", "Q6_K", "Q8_0") else [pytest.mark.full])
+        for format in CODED_FORMATS
     ],
 )
 @pytest.mark.xdist_group("interpreter")
@@ -246,11 +247,11 @@ def test_codes_reach_the_tensor_cores_without_being_stored_unpacked(arch, format
 @pytest.mark.parametrize(
     ("arch", "format", "release"),
     [
-        *[("sm_86", "Q4_K", "oldest"), ("sm_120", "Q8_0", "installed"), ("sm_89", "fp8", "installed")],
+        *[("sm_86", "Q4_K", "oldest"), ("sm_120", "Q8_0", "installed"), ("sm_89", "int4", "installed")],
         *(
             pytest.param(arch, format, release, marks=pytest.mark.full)
             for arch, release in (("sm_90", "oldest"), ("sm_86", "installed"))
-            for format in ("int8", "int4", *OTHER_FORMATS)
+            for format in CODED_FORMATS
         ),
     ],
 )
