@@ -21,7 +21,7 @@ Node = tuple[str, int]
 
 
 def boot(home: Path, workload: Workload) -> Server:
-    """With ComfyUI's default settings. Its model files need not exist yet."""
+    """With ComfyUI's default settings. Its GGUF files need not exist yet."""
     links = {
         "LLM/checkpoint": workload.home / RELEASE,
         "LLM/gguf": workload.home / "gguf",

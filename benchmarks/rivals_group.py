@@ -36,8 +36,8 @@ def run(servers: Mapping[str, str], slots: Sequence[int], workload: Workload | N
     failed: list[str] = []
     with ExitStack() as stack:
         homes = Path(stack.enter_context(TemporaryDirectory()))
+        workload.checkpoint()  # before ComfyUI lists its text encoders, which it does once
         warm, q4, cold, core = (stack.enter_context(boot(homes / name, workload)) for name in "abcd")
-        workload.checkpoint()
         with ThreadPoolExecutor() as pool:
             ours = pool.submit(_warmed_up, workload, warm)
             ours_q4 = pool.submit(_warmed_up_q4, workload, q4)
