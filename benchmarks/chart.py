@@ -20,6 +20,7 @@ def bars(rivals: dict[str, Any]) -> list[tuple[str, float, bool]]:
     return [
         (name, min(time for work, time in rivals[key].items() if work.split()[0] == "caption"), "fovea" in key)
         for key, name in _ENGINES.items()
+        if key in rivals
     ]
 
 
