@@ -12,7 +12,7 @@ from ..engine.hub.catalogue import CATALOGUE, DEFAULT_MODEL
 from ..engine.hub.model_files import kind_of, local_files
 from ..engine.loading.precision_names import PRECISIONS
 from ..errors import FoveaError
-from ..garbage import collector_paused
+from ..garbage import making_lasting_objects
 from ..patches.attention.names import CHOICES
 from .comfy_internals import (
     capacity,
@@ -188,7 +188,7 @@ class FoveaLoadModel(io.ComfyNode):
     ) -> io.NodeOutput:
         if problem := library_problem():
             raise FoveaError(problem)
-        with collector_paused():
+        with making_lasting_objects():
             from ..engine.hub import resolve as hub
             from ..engine.loading.devices import resolve_device
             from ..engine.loading.formats import ALONE, companions_named

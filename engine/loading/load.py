@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from ...errors import FoveaError
-from ...garbage import collector_paused
+from ...garbage import making_lasting_objects
 from ...kernels.profiles.gpu import describe, is_out_of_memory
 from .formats import ALONE, Companions, open_source
 from .multi_token_head import HeadSource
@@ -44,11 +44,12 @@ def load_weights(
     identity = (path.resolve(), source.stamp(), device)
     if weights := _loaded.get((*identity, precision)):
         return weights
-    chosen = plan_for(source.architecture, precision, device, capacity, whole)
+    with making_lasting_objects():
+        chosen = plan_for(source.architecture, precision, device, capacity, whole)
     resolved = (*identity, chosen.precision, chosen.dtype)
     weights = _loaded.get(resolved)
     if weights is None:
-        with collector_paused():
+        with making_lasting_objects():
             processor = source.processor()
         if make_room and device.type != "cpu":
             make_room(chosen.needs)
