@@ -17,6 +17,7 @@ from workbench.pack import ROOT, WORK, copy_pack
 MODEL_TESTS = [
     "tests/engine/families",
     "tests/engine/chat",
+    "tests/engine/loading/test_added_tokens.py",
     "tests/engine/loading/test_loading.py",
     "tests/engine/loading/test_prequantised.py",
     "tests/patches",

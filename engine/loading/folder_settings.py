@@ -1,6 +1,7 @@
 """Reads the small files of a model's folder, past what trainers, quantisers and editors leave in them."""
 
 import json
+import re
 import shutil
 import tempfile
 from codecs import BOM_UTF8, BOM_UTF16_LE
@@ -15,6 +16,8 @@ _SETTINGS = "config.json", "*processor_config.json", "tokenizer_config.json", "c
 _TEXTS = "tokenizer.json", "vocab.*", "merges.txt", "added_tokens.json", "*.jinja"
 _BINARIES = "*.model", "*.tiktoken"
 _CLASS_NAMES = "processor_class", "image_processor_type", "video_processor_type"
+_OLDER_TOKEN_LISTS = "special_tokens_map.json", "added_tokens.json"
+_BEFORE_VOCABULARY = 2 << 20  # characters of tokenizer.json; Gemma 3's 6,415 added tokens need about half of them
 
 
 def read_settings(file: Path) -> Any:
@@ -53,6 +56,20 @@ def mended_folder(folder: Path) -> Iterator[Path]:
         for name, text in mended.items():
             Path(copy, name).write_bytes(text.encode())
         yield Path(copy)
+
+
+def added_tokens(folder: Path) -> dict[str, Any]:
+    """As a keyword for `from_pretrained`, where it would parse all of tokenizer.json once more just to find them."""
+    with suppress(OSError, ValueError, KeyError, TypeError):  # transformers says what is wrong with the files
+        settings = read_settings(folder / "tokenizer_config.json")
+        if {"added_tokens_decoder", "fast_tokenizer_files"} & set(settings) or _files(folder, *_OLDER_TOKEN_LISTS):
+            return {}
+        with open(folder / "tokenizer.json", encoding="utf-8") as file:
+            start = file.read(_BEFORE_VOCABULARY)
+        if found := re.search(r'"added_tokens"\s*:\s*(?=\[)', start):
+            tokens, _ = json.JSONDecoder().raw_decode(start, found.end())
+            return {"added_tokens_decoder": {token.pop("id"): token for token in tokens}}
+    return {}
 
 
 def _files(folder: Path, *patterns: str) -> list[Path]:

@@ -19,7 +19,7 @@ from ...patches.quantised.quantise import bits_by_weight
 from ..families.key_names import bare_name
 from ..families.registry import model_class_of
 from ..hub.model_folders import ADAPTER, ADAPTER_WEIGHTS, INDEX, WEIGHTS, stamp, weight_files
-from .folder_settings import mended_folder, read_settings
+from .folder_settings import added_tokens, mended_folder, read_settings
 from .quantised_folder import QuantisedFolder, bits_of, method_of
 from .shards import Shards
 from .source import Architecture, Quantisation, Quantised, Stored, Tensors, places_in
@@ -158,7 +158,9 @@ def _load_processor(folder: Path, architecture: Architecture) -> Any:
     loader = getattr(transformers, "AutoTokenizer" if architecture.text_only else architecture.family.processor_class)
     try:
         with mended_folder(folder) as mended:
-            processor = loader.from_pretrained(mended, trust_remote_code=False, local_files_only=True)
+            processor = loader.from_pretrained(
+                mended, trust_remote_code=False, local_files_only=True, **added_tokens(mended)
+            )
     except ImportError as error:
         raise FoveaError(f"This model's processor needs a package that is not installed: {error}") from error
     except Exception as error:
