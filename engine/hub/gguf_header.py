@@ -19,6 +19,7 @@ _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: 
 _TEXT, _LIST = 8, 9
 # Each is several times what any release has.
 _MOST_BYTES, _MOST_KEYS, _MOST_TENSORS, _MOST_ITEMS, _MOST_AXES = 64 << 20, 1 << 12, 1 << 16, 1 << 21, 5
+_OVERRUN = "its header runs past its end"
 
 
 class Place(NamedTuple):
@@ -94,14 +95,26 @@ class _Reader:
 
     def _values(self, kind: int, count: int) -> list[Any]:
         if kind == _TEXT:
-            return [self._text() for _ in range(count)]
+            return self._texts(count)
         if kind not in _NUMBERS:
             raise ValueError(f"its header has a value of the unknown type {kind}")
         layout = f"<{count}{_NUMBERS[kind]}"
         return list(struct.unpack(layout, self._take(struct.calcsize(layout))))
 
     def _text(self) -> str:
-        return self._take(int.from_bytes(self._take(8), "little")).decode(errors="replace")
+        return self._texts(1)[0]
+
+    def _texts(self, count: int) -> list[str]:
+        """A vocabulary and its merges are half a million texts, so the loop calls nothing of ours."""
+        read, from_bytes, left, texts = self.file.read, int.from_bytes, self.left, []
+        for _ in range(count):
+            size = from_bytes(read(8), "little")
+            left -= 8 + size
+            if left < 0:
+                raise ValueError(_OVERRUN)
+            texts.append(read(size).decode("utf-8", "replace"))
+        self.left = left
+        return texts
 
     def _count(self, size: int, most: int = 1 << 64) -> int:
         count = int.from_bytes(self._take(size), "little")
@@ -112,5 +125,5 @@ class _Reader:
     def _take(self, size: int) -> bytes:
         self.left -= size
         if self.left < 0:
-            raise ValueError("its header runs past its end")
+            raise ValueError(_OVERRUN)
         return self.file.read(size)

@@ -68,13 +68,14 @@ class Rebuilt:
                 [start, "$A"], special_tokens=[(start, self._id(start))]
             )
         sees = blueprint.processor is not None and not self.architecture.text_only
-        tokenizer = transformers.PreTrainedTokenizerFast(
-            tokenizer_object=backend,
-            chat_template=self.template,
-            extra_special_tokens=dict(blueprint.named_tokens) if sees else {},
-            clean_up_tokenization_spaces=False,
-            **self._roles,
-        )
+        with _handed_over(backend):
+            tokenizer = transformers.PreTrainedTokenizerFast(
+                tokenizer_object=backend,
+                chat_template=self.template,
+                extra_special_tokens=dict(blueprint.named_tokens) if sees else {},
+                clean_up_tokenization_spaces=False,
+                **self._roles,
+            )
         if blueprint.processor is None or not sees:
             return tokenizer
         return blueprint.processor(self.architecture.config, tokenizer, self.template)
@@ -94,6 +95,16 @@ class Rebuilt:
         if (found := self._backend.token_to_id(token)) is None:
             raise NotAsReleased(f"its vocabulary lacks {token}")
         return int(found)
+
+
+@contextmanager
+def _handed_over(backend: Tokenizer) -> Iterator[None]:
+    """transformers copies the tokenizer that it is given, through JSON, which takes longer than building it."""
+    vars(backend)["__deepcopy__"] = lambda _: backend
+    try:
+        yield
+    finally:
+        del vars(backend)["__deepcopy__"]
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

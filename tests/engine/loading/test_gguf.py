@@ -1,5 +1,6 @@
 """GGUF files that llama.cpp's converter and quantiser wrote, against the folders that they were made from."""
 
+from copy import deepcopy
 from unicodedata import is_normalized
 
 import pytest
@@ -10,6 +11,7 @@ from fovea_vlm.engine.families.registry import BLUEPRINTS
 from fovea_vlm.engine.families.signatures import GGUF_ARCHITECTURES
 from fovea_vlm.engine.hub.gguf_header import read_header
 from fovea_vlm.engine.loading import tokenizer
+from fovea_vlm.engine.loading.formats import ALONE, open_source
 from fovea_vlm.engine.loading.precision import plan
 from fovea_vlm.errors import FoveaError
 from fovea_vlm.patches.quantised.weights import QuantisedWeight
@@ -56,6 +58,14 @@ def alone(file, folder):
 
 def test_the_dropdown_knows_every_architecture_that_loads():
     assert {name for blueprint in BLUEPRINTS for name in blueprint.architectures} == GGUF_ARCHITECTURES
+
+
+def test_the_tokenizer_that_was_built_is_used_and_not_a_copy(files, monkeypatch):
+    built, build = [], tokenizer.build
+    monkeypatch.setattr(tokenizer, "build", lambda *given: built.append(build(*given)) or built[0])
+    backend = open_source(files["qwen3_vl"].model, ALONE).processor().tokenizer.backend_tokenizer
+    assert backend is built[0]
+    assert deepcopy(backend) is not backend
 
 
 @pytest.mark.parametrize("family", sampled(CONVERTED, SAMPLE))
