@@ -4,6 +4,7 @@ import asyncio
 import json
 import shutil
 from abc import abstractmethod
+from itertools import pairwise
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -46,6 +47,7 @@ class InComfyUI(Engine):
         self.server = server
         self._evicting = False
         self._last: Flow | None = None
+        self.first_run: dict[str, float] = {}  # the seconds of each node
 
     @abstractmethod
     def _generate(self, flow: Flow, image: Node, question: Question) -> Node:
@@ -78,22 +80,31 @@ class InComfyUI(Engine):
     def _run(self, flow: Flow) -> tuple[dict[str, Any], float]:
         """What the nodes show, and the seconds. It listens as the page does, since polling would slow the run."""
 
+        begun: list[tuple[str | None, float]] = []
+
         async def listen() -> tuple[str, float]:
             url = f"{self.server.url}/ws?clientId=workbench"
             async with aiohttp.ClientSession() as session, session.ws_connect(url) as socket:
                 await socket.receive()  # the greeting, after which the server knows this client
                 started = perf_counter()
                 prompt_id = self.server.queue(flow.prompt)
-                ended = {"type": "executing", "data": {"node": None, "prompt_id": prompt_id}}
                 async for message in socket:
-                    if message.type == aiohttp.WSMsgType.TEXT and message.json() == ended:
-                        return prompt_id, perf_counter() - started
+                    event = message.json() if message.type == aiohttp.WSMsgType.TEXT else {}
+                    if event.get("type") == "executing" and event["data"].get("prompt_id") == prompt_id:
+                        begun.append((event["data"]["node"], perf_counter()))
+                        if event["data"]["node"] is None:
+                            return prompt_id, perf_counter() - started
             raise RuntimeError(f"ComfyUI hung up:\n{self.server.log[-6000:]}")
 
         prompt_id, seconds = asyncio.run(asyncio.wait_for(listen(), 180))
         outcome = self.server.outcome(prompt_id)
         if error := outcome.error:
             raise RuntimeError(f"{error['node_type']}: {error['exception_message']}\n{''.join(error['traceback'])}")
+        self.first_run = self.first_run or {
+            f"{flow.prompt[node]['class_type']} {node}": stop - start
+            for (node, start), (_, stop) in pairwise(begun)
+            if node
+        }
         return outcome.shown, seconds
 
 
@@ -127,6 +138,12 @@ class Fovea(InComfyUI):
     def __init__(self, workload: Workload, server: Server, gguf: Path | None = None) -> None:
         super().__init__(workload, server)
         self._loader = {"model": f"gguf/{gguf.name}"} if gguf else {"model": "checkpoint", "precision": "bf16"}
+        self.first_report: dict[str, Any] = {}
+
+    def answer(self, question: Question) -> tuple[str, float]:
+        answered = super().answer(question)
+        self.first_report = self.first_report or self.report()
+        return answered
 
     def report(self) -> dict[str, Any]:
         return dict(json.loads(self._shown[self._report[0]]["text"][0]))

@@ -123,13 +123,17 @@ def _fovea_q4(warmed_up: Future[Fovea], server: Server) -> Figures:
 
 def _fovea_cold(workload: Workload, server: Server) -> Figures:
     with server:
-        yield "cold_start", Fovea(workload, server).check()
+        fovea = Fovea(workload, server)
+        yield "cold_start", fovea.check()
+        yield "cold_start_nodes", fovea.first_run
+        yield "cold_start_report", fovea.first_report
 
 
 def _core(workload: Workload, server: Server) -> Figures:
     with server:
         core = Core(workload, server)
         yield "cold_start", core.check()
+        yield "cold_start_nodes", core.first_run
         yield from _warm_figures(core)
         core.after_eviction(1)
         yield "turn", core.turn()

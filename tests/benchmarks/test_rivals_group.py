@@ -48,3 +48,8 @@ def test_every_engine_is_checked_and_timed_though_one_is_down(tmp_path, monkeypa
     assert results.keys() - {"failed", "raw"} == expected
     assert results["turn_vs_core"] == raw["core"]["turn"] / raw["fovea"]["turn"]
     assert raw["fovea_q4_k_m"]["caption_report"]["precision"] == "Q4_K_M"
+    for name, loader in (("fovea", "FoveaLoadModel"), ("core", "CLIPLoader")):
+        nodes = raw[name]["cold_start_nodes"]
+        assert any(node.startswith(loader) for node in nodes)  # only the first run executes it
+        assert sum(nodes.values()) <= raw[name]["cold_start"]
+    assert raw["fovea"]["cold_start_report"]["replies"][0]["tokens"] == 1
