@@ -1,7 +1,10 @@
 """Every name that Fovea takes from transformers beyond its documented interface. None has a public equal."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+from tokenizers import Tokenizer
 from transformers import vision_utils as vision_utils
 from transformers.core_model_loading import ConversionOps as ConversionOps
 from transformers.masking_utils import sdpa_mask as sdpa_mask
@@ -30,3 +33,13 @@ def has_plain_experts(module: Any) -> bool:
         and not (module.has_bias or module.is_transposed or getattr(module, "has_post_expert_norm", False))
         and module.is_concatenated
     )
+
+
+@contextmanager
+def handed_over(backend: Tokenizer) -> Iterator[None]:
+    """transformers copies the tokenizer that it is given, through JSON, which takes longer than building it."""
+    vars(backend)["__deepcopy__"] = lambda _: backend
+    try:
+        yield
+    finally:
+        del vars(backend)["__deepcopy__"]

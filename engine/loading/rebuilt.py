@@ -10,6 +10,7 @@ import transformers
 from tokenizers import Tokenizer, processors
 
 from ...errors import FoveaError
+from ...patches.transformers_internals import handed_over
 from ..families.blueprint import Blueprint, Contents, NotAsReleased
 from ..families.registry import model_class_of
 from .source import Architecture, places_in
@@ -68,7 +69,7 @@ class Rebuilt:
                 [start, "$A"], special_tokens=[(start, self._id(start))]
             )
         sees = blueprint.processor is not None and not self.architecture.text_only
-        with _handed_over(backend):
+        with handed_over(backend):
             tokenizer = transformers.PreTrainedTokenizerFast(
                 tokenizer_object=backend,
                 chat_template=self.template,
@@ -95,16 +96,6 @@ class Rebuilt:
         if (found := self._backend.token_to_id(token)) is None:
             raise NotAsReleased(f"its vocabulary lacks {token}")
         return int(found)
-
-
-@contextmanager
-def _handed_over(backend: Tokenizer) -> Iterator[None]:
-    """transformers copies the tokenizer that it is given, through JSON, which takes longer than building it."""
-    vars(backend)["__deepcopy__"] = lambda _: backend
-    try:
-        yield
-    finally:
-        del vars(backend)["__deepcopy__"]
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:
