@@ -1,4 +1,4 @@
-"""Copies from the host that the GPU need not wait for."""
+"""Copies from the host to the GPU through pinned memory. From pageable memory a copy crawls."""
 
 import torch
 from torch import Tensor
@@ -9,19 +9,25 @@ _NUMPY_TYPES = torch.uint8, torch.int32, torch.int64, torch.float32
 
 
 def upload(values: Tensor, device: torch.device) -> Tensor:
-    """`values` on the device. From pageable memory a copy would first wait for all queued work, and then crawl."""
+    """`values` on the device, without waiting for the work that is queued there, unless they are large."""
+    if device.type != "cuda" or values.is_cuda or values.nbytes > 2 * _PIECE:
+        return upload_paced(values, device)
+    pinned = torch.empty(values.shape, dtype=values.dtype, pin_memory=True)
+    if values.nbytes <= _SMALL and values.dtype in _NUMPY_TYPES:
+        pinned.numpy()[...] = values.numpy()  # torch would wait for a thread on every core, busy or not
+    else:
+        pinned.copy_(values)
+    return pinned.to(device, non_blocking=True)
+
+
+def upload_paced(values: Tensor, device: torch.device) -> Tensor:
+    """For weights. The host can outrun the bus, and every copy that waits its turn holds pinned memory of its own."""
     if device.type != "cuda" or values.is_cuda:
         return values.to(device)
-    if values.nbytes <= _SMALL and values.dtype in _NUMPY_TYPES:
-        pinned = torch.empty(values.shape, dtype=values.dtype, pin_memory=True)
-        pinned.numpy()[...] = values.numpy()  # torch would wait for a thread on every core, busy or not
-        return pinned.to(device, non_blocking=True)
     out = torch.empty(values.shape, dtype=values.dtype, device=device)
     step = _PIECE // values.element_size()
-    in_flight: list[torch.cuda.Event] = []
     for source, target in zip(values.reshape(-1).split(step), out.view(-1).split(step), strict=True):
-        if len(in_flight) == 2:
-            in_flight.pop(0).synchronize()
-        target.copy_(source.pin_memory(), non_blocking=True)
-        in_flight.append(torch.cuda.current_stream(device).record_event())
+        pinned = source.pin_memory()  # while the GPU takes the piece before
+        torch.cuda.current_stream(device).synchronize()
+        target.copy_(pinned, non_blocking=True)
     return out

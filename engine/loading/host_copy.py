@@ -9,7 +9,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from ...kernels.transfer import upload
+from ...kernels.transfer import upload_paced
 from .pinned import MOST_PINNED_SHARE, by_storage, bytes_of, host_memory, point_at
 
 _ALIGNMENT = 256
@@ -30,7 +30,8 @@ class HostCopy:
             return
         for group in (group for group in groups if group[0].device != target):
             stored = bytes_of(group[0])
-            point_at(group, stored.to(target, non_blocking=True) if self._holds(stored) else upload(stored, target))
+            moved = stored.to(target, non_blocking=True) if self._holds(stored) else upload_paced(stored, target)
+            point_at(group, moved)
         if self._memory is not None:
             torch.cuda.current_stream(target).synchronize()
         self._is_in_use = False

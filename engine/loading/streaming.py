@@ -15,8 +15,9 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from ...errors import FoveaError
 from ...kernels.dispatch import Kernels
 from ...kernels.formats.packing import pack
+from ...kernels.preload import preload_torch_kernels
 from ...kernels.profiles.gpu import triton_problem
-from ...kernels.transfer import upload
+from ...kernels.transfer import upload_paced
 from ...patches.quantised.matrices import join_weights
 from ...patches.quantised.quantise import install, quantise
 from ...patches.quantised.weights import HostTable, HostWeight, QuantisedWeight
@@ -133,7 +134,7 @@ class _Placer(ConversionOps):
         elif on_host:
             weight = HostTable(owned(tensor))
         else:
-            return owned(upload(tensor, self.device))
+            return owned(upload_paced(tensor, self.device))
         # transformers needs a parameter until it has tied the weights, which it does if their values are equal.
         token: Any = nn.Parameter(tensor[..., :4].clone(), requires_grad=False)
         token.stands_for = weight
@@ -178,8 +179,10 @@ def stream_model(
     state = {key: Stored(placer.read, key) for key in tensors}
     config = plan.architecture.config
     try:
-        with ThreadPoolExecutor(1, "fovea") as pool:
+        with ThreadPoolExecutor(2, "fovea") as pool:
             pool.submit(triton_problem, device)  # Triton's first launch takes half a second, and the verdict is kept
+            if device.type == "cuda":
+                pool.submit(preload_torch_kernels, device, plan.dtype)
             model, account = plan.architecture.model_class.from_pretrained(
                 None, config=config, state_dict=state, quantization_config=_Settings(lambda: placer), **options
             )

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..transfer import upload_paced
 from .layouts import GROUP, LAYOUTS, RUN, Format
 from .matrix import Matrix
 from .planes import plane_bytes, to_planes
@@ -41,7 +42,7 @@ def by_slabs(
     whole: list[Tensor] = []
     for start in range(0, shape.numel(), step):
         slab = slice(start, start + step)
-        parts = convert(*(source[slab].to(device) for source in flat))
+        parts = convert(*(upload_paced(source[slab], device) for source in flat))
         whole = whole or [part.new_empty(shape.numel(), *part.shape[1:]) for part in parts]
         whole[0][slab], whole[1][slab] = parts
     return Matrix(whole[0].unflatten(0, shape), columns, whole[1].unflatten(0, shape), format=format)
