@@ -138,12 +138,6 @@ class Fovea(InComfyUI):
     def __init__(self, workload: Workload, server: Server, gguf: Path | None = None) -> None:
         super().__init__(workload, server)
         self._loader = {"model": f"gguf/{gguf.name}"} if gguf else {"model": "checkpoint", "precision": "bf16"}
-        self.first_report: dict[str, Any] = {}
-
-    def answer(self, question: Question) -> tuple[str, float]:
-        answered = super().answer(question)
-        self.first_report = self.first_report or self.report()
-        return answered
 
     def report(self) -> dict[str, Any]:
         return dict(json.loads(self._shown[self._report[0]]["text"][0]))

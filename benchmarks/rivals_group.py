@@ -11,9 +11,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import rival_engine
 import torch
 from rival_comfyui import Core, Fovea, boot
 from rival_engine import Engine
@@ -37,16 +39,20 @@ def run(servers: Mapping[str, str], slots: Sequence[int], workload: Workload | N
     with ExitStack() as stack:
         homes = Path(stack.enter_context(TemporaryDirectory()))
         workload.checkpoint()  # before ComfyUI lists its text encoders, which it does once
-        warm, q4, cold, core = (stack.enter_context(boot(homes / name, workload)) for name in "abcd")
+        newcomers = [("fovea", Fovea), ("core", Core)] * rival_engine.RUNS  # in turns, each in a server of its own
+        warm, q4, core, *cold = (stack.enter_context(boot(homes / str(n), workload)) for n in range(3 + len(newcomers)))
         with ThreadPoolExecutor() as pool:
             ours = pool.submit(_warmed_up, workload, warm)
             ours_q4 = pool.submit(_warmed_up_q4, workload, q4)
-            for server in (cold, core):
+            for server in (core, *cold):
                 pool.submit(server.wait_until_ready, 180)
         steps: list[tuple[str, Callable[[], Figures]]] = [
             ("fovea", partial(_fovea, ours, warm)),
             (f"fovea{_AT_Q4}", partial(_fovea_q4, ours_q4, q4)),
-            ("fovea", partial(_fovea_cold, workload, cold)),
+            *(
+                (name, partial(_first_run, kind, workload, server, raw[name]))
+                for (name, kind), server in zip(newcomers, cold, strict=True)
+            ),
             ("core", partial(_core, workload, core)),
             ("llama_cpp", partial(_llama_cpp, workload, "F16")),
             (f"llama_cpp{_AT_Q4}", partial(_llama_cpp, workload, "Q4_K_M")),
@@ -121,19 +127,18 @@ def _fovea_q4(warmed_up: Future[Fovea], server: Server) -> Figures:
         yield from _warm_figures(warmed_up.result())
 
 
-def _fovea_cold(workload: Workload, server: Server) -> Figures:
+def _first_run(kind: type[Fovea | Core], workload: Workload, server: Server, known: Mapping[str, Any]) -> Figures:
     with server:
-        fovea = Fovea(workload, server)
-        yield "cold_start", fovea.check()
-        yield "cold_start_nodes", fovea.first_run
-        yield "cold_start_report", fovea.first_report
+        engine = kind(workload, server)
+        runs = [*known.get("first_runs", ()), {"seconds": engine.check(), "nodes": engine.first_run}]
+    yield "first_runs", runs
+    yield "cold_start", median(each["seconds"] for each in runs)
 
 
 def _core(workload: Workload, server: Server) -> Figures:
     with server:
         core = Core(workload, server)
-        yield "cold_start", core.check()
-        yield "cold_start_nodes", core.first_run
+        core.check()
         yield from _warm_figures(core)
         core.after_eviction(1)
         yield "turn", core.turn()

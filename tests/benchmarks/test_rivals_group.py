@@ -27,7 +27,7 @@ def test_every_engine_is_checked_and_timed_though_one_is_down(tmp_path, monkeypa
     monkeypatch.setattr(
         rival_comfyui, "NODE_FILES", [*rival_comfyui.NODE_FILES, Path(__file__).with_name("narrow_core.py")]
     )
-    monkeypatch.setattr(rival_engine, "RUNS", 1)
+    monkeypatch.setattr(rival_engine, "RUNS", 2)
     config = smaller(RELEASES[RELEASE], encoder_heads=4)
     workload = Workload(tmp_path / "files", config, side=256, caption_tokens=4, folder_images=2, folder_tokens=3)
     file = tmp_path / "results.json"
@@ -49,7 +49,8 @@ def test_every_engine_is_checked_and_timed_though_one_is_down(tmp_path, monkeypa
     assert results["turn_vs_core"] == raw["core"]["turn"] / raw["fovea"]["turn"]
     assert raw["fovea_q4_k_m"]["caption_report"]["precision"] == "Q4_K_M"
     for name, loader in (("fovea", "FoveaLoadModel"), ("core", "CLIPLoader")):
-        nodes = raw[name]["cold_start_nodes"]
-        assert any(node.startswith(loader) for node in nodes)  # only the first run executes it
-        assert sum(nodes.values()) <= raw[name]["cold_start"]
-    assert raw["fovea"]["cold_start_report"]["replies"][0]["tokens"] == 1
+        runs = raw[name]["first_runs"]
+        assert len(runs) == 2 and raw[name]["cold_start"] == sum(run["seconds"] for run in runs) / 2
+        for run in runs:
+            assert any(node.startswith(loader) for node in run["nodes"])  # only a server's first run executes it
+            assert sum(run["nodes"].values()) <= run["seconds"]
