@@ -47,7 +47,7 @@ class Generation:
 
     def __init__(self, context: Context, requests: Iterable[Request], count: int, batch_size: int, fast: bool) -> None:
         self._context, self.journal = context, context.journal
-        self._ran: dict[str, Any] = {"decoder": "stock", "graph": False, "batch_size": 1}
+        self._ran: dict[str, Any] = {"decoder": None, "graph": False, "batch_size": 0}
         self._outcomes = self._answer(requests, count, batch_size, fast)
 
     def __iter__(self) -> Iterator[Outcome]:
@@ -156,6 +156,7 @@ class Generation:
                 return
             del ahead
             runner = self._runner(alone=count == 1) if fast else None
+            self._ran |= {"decoder": "fast" if runner else "stock", "batch_size": 1}
             if runner is None:
                 if compact:
                     queue.prepare_with(context.prompter.build)

@@ -144,6 +144,16 @@ def test_a_generator_may_move_on_from_an_image_that_it_gave(vlm, tmp_path):
     assert [reply.text for reply in vlm.generate(pages())] == expected and len(set(expected)) == 3
 
 
+@pytest.mark.parametrize(("decoder", "named"), [("auto", "fast"), ("stock", "stock")])
+def test_the_report_names_a_decoder_only_if_one_ran(vlm, decoder, named):
+    def ran(*requests):
+        list(run := Vlm(vlm.weights, decoder=decoder).run(requests))
+        return run.report()["decoder"], run.report()["batch_size"]
+
+    assert ran() == ran(replace(ASK, images=["absent.png"])) == (None, 0)
+    assert ran(ASK) == (named, 1)
+
+
 def test_a_bad_request_fails_alone(vlm, tmp_path):
     outcomes = dict(vlm.run([Request(), ASK, replace(ASK, images=[tmp_path / "gone.png"]), ASK]))
     assert [isinstance(outcomes[index], FoveaError) for index in range(4)] == [True, False, True, False]
