@@ -194,6 +194,7 @@ class Runner:
         weights = self._context.weights
         weights.compression = self.compression
         try:
+            self._features.settle()  # at the run's end, this would wait for the weights to be expanded
             self.compression.compress()
             self.state.warm_up()
         except RuntimeError as error:
