@@ -30,5 +30,5 @@ def run() -> Iterator[dict[str, Any]]:
     raw["Q4_K_M"] = costs(load(gguf_files("Q4_K_M")[0]))
     ratios["verify4_over_step"] = max(raw[name]["check_over_step"] for name in ("bf16", "int4", "Q4_K_M"))
     yield ratios | {"raw": raw}  # the rest needs a download
-    raw["trained"] = trained("cuda", "bf16")
+    raw["trained"] = trained("gpu:0", "bf16")
     yield ratios | {"lookup_vs_plain": raw["trained"]["lookup"]["ratio"], "raw": raw}
