@@ -64,8 +64,8 @@ class FoveaLoadModel(io.ComfyNode):
                 io.Combo.Input(
                     "precision",
                     options=list(PRECISIONS),
-                    tooltip="auto takes the best that fits the GPU. int8, int4 and fp8 need less VRAM and decode "
-                    "faster. Leave it at auto for a file that is already quantised.",
+                    tooltip="auto takes the best that fits the GPU. int8, int4 and fp8 need less VRAM, and with "
+                    "Triton they decode faster. Leave it at auto for a file that is already quantised.",
                 ),
                 io.Combo.Input(
                     "vision_attention",

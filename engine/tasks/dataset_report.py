@@ -70,7 +70,7 @@ class Tally:
         survey, left_out = self.survey, self.survey.left_out
         some = {
             "Not captioned": list(self.failed),
-            "Truncated by max_tokens (raise it, mark or delete these captions, and run again)": self.truncated,
+            "Truncated by max_tokens (raise it, then mark or delete these captions, and run again)": self.truncated,
             "Captioned again with the same result (change the seed, the sampling or the prompt)": self.same,
             "Left as they are, since you or another run changed their captions meanwhile": self.changed_meanwhile,
             "Empty captions, left as they are (delete them to have them written)": survey.empty,

@@ -122,7 +122,8 @@ class Survey:
         root = self.dataset.root
         if seen and not matched:
             raise FoveaError(
-                f"No image or video in {root} matches the pattern {self.options.pattern}. Change or empty it."
+                f"No image or video in {root} matches the pattern {self.options.pattern}. "
+                "Empty it, or give one such as *.png."
             )
         if not (seen or self.failed):
             linked = self.options.recursive
