@@ -39,12 +39,16 @@ def free_bytes(weights: Weights, with_allocators: bool = True) -> int:
 
 
 def rows_for(weights: Weights, wanted: int, row_bytes: int, beside: int) -> int:
-    """What the allocator cannot give back lies in holes between other tensors, where no KV cache fits."""
+    """What the allocator cannot give back lies in holes between other tensors. No KV cache fits there.
+
+    The vision encoder's small tensors may, and on a GPU of 8 GB that is worth a row.
+    """
     if weights.device.type not in _WITH_VRAM:
         return wanted
     if free_bytes(weights, with_allocators=False) < wanted * row_bytes + beside:
         release_memory(weights.device)
-    return max(1, min(wanted, (free_bytes(weights, with_allocators=False) - beside) // row_bytes))
+    usable = min(free_bytes(weights), free_bytes(weights, with_allocators=False) + _ENCODER_BYTES)
+    return max(1, min(wanted, (usable - beside) // row_bytes))
 
 
 def spare_bytes(weights: Weights, beside: int) -> int:

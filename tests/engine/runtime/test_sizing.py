@@ -10,11 +10,21 @@ MIB = 2**20
 
 @pytest.mark.parametrize("kind", ["cuda", "xpu"])
 @pytest.mark.parametrize(
-    ("free", "reserve", "rows"), [(100, 0, 1), (3000, 0, 9), (3000, 700, 7), (3000, 2000, 1), (70000, 700, 128)]
+    ("free", "holes", "reserve", "rows"),
+    [
+        (100, 0, 0, 1),
+        (3000, 0, 0, 9),
+        (3000, 0, 700, 7),
+        (3000, 0, 2000, 1),
+        (70000, 0, 700, 128),
+        (1400, 0, 400, 1),
+        (1400, 200, 400, 2),
+        (1400, 1500, 400, 2),  # holes count for the vision encoder's share at most
+    ],
 )
-def test_the_batch_follows_free_memory_inside_comfyuis_reserve(monkeypatch, kind, free, reserve, rows):
+def test_the_batch_follows_free_memory_inside_comfyuis_reserve(monkeypatch, kind, free, holes, reserve, rows):
     gpu = getattr(torch, kind)
-    cached, holes = [free // 2], 1500
+    cached = [free // 2]
     monkeypatch.setattr(gpu, "empty_cache", cached.clear)
     monkeypatch.setattr(gpu, "mem_get_info", lambda _: ((free - sum(cached)) * MIB, 0))
     monkeypatch.setattr(gpu, "memory_reserved", lambda _: (5000 + sum(cached) + holes) * MIB)
