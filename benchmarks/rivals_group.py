@@ -39,7 +39,7 @@ def run(servers: Mapping[str, str], slots: Sequence[int], workload: Workload | N
     with ExitStack() as stack:
         homes = Path(stack.enter_context(TemporaryDirectory()))
         workload.checkpoint()  # before ComfyUI lists its text encoders, which it does once
-        newcomers = [("fovea", Fovea), ("core", Core)] * rival_engine.RUNS  # in turns, each in a server of its own
+        newcomers = ["fovea", "core"] * rival_engine.RUNS  # in turns, each in a server of its own
         warm, q4, core, *cold = (stack.enter_context(boot(homes / str(n), workload)) for n in range(3 + len(newcomers)))
         with ThreadPoolExecutor() as pool:
             ours = pool.submit(_warmed_up, workload, warm)
@@ -50,8 +50,8 @@ def run(servers: Mapping[str, str], slots: Sequence[int], workload: Workload | N
             ("fovea", partial(_fovea, ours, warm)),
             (f"fovea{_AT_Q4}", partial(_fovea_q4, ours_q4, q4)),
             *(
-                (name, partial(_first_run, kind, workload, server, raw[name]))
-                for (name, kind), server in zip(newcomers, cold, strict=True)
+                (name, partial(_first_run, name, workload, server, raw[name]))
+                for name, server in zip(newcomers, cold, strict=True)
             ),
             ("core", partial(_core, workload, core)),
             ("llama_cpp", partial(_llama_cpp, workload, "F16")),
@@ -127,10 +127,11 @@ def _fovea_q4(warmed_up: Future[Fovea], server: Server) -> Figures:
         yield from _warm_figures(warmed_up.result())
 
 
-def _first_run(kind: type[Fovea | Core], workload: Workload, server: Server, known: Mapping[str, Any]) -> Figures:
+def _first_run(name: str, workload: Workload, server: Server, known: Mapping[str, Any]) -> Figures:
     with server:
-        engine = kind(workload, server)
-        runs = [*known.get("first_runs", ()), {"seconds": engine.check(), "nodes": engine.first_run}]
+        engine = Fovea(workload, server) if name == "fovea" else Core(workload, server)
+        latest: dict[str, Any] = {"seconds": engine.check(), "nodes": engine.first_run}
+    runs = [*known.get("first_runs", ()), latest]
     yield "first_runs", runs
     yield "cold_start", median(each["seconds"] for each in runs)
 

@@ -9,7 +9,7 @@ _COUNTED = "attention", "seconds", "speculation", "reused_features", "reused_tok
 
 def merged(reports: Sequence[Report]) -> Report:
     """Counts and seconds are added up. Where runs differ in a name, such as the device's, all are given."""
-    # A run in which every file was damaged chose no decoder, and must not seem to have.
+    # A run in which every file was damaged used no graph, and must not seem to have fallen back.
     ran = [report for report in reports if report["attention"]["prefill"]] or reports
     whole = {key: _merged([report[key] for report in ran], key in _COUNTED) for key in ran[0]}
     tokens = sum(report["tokens_per_second"] * report["seconds"]["decode"] for report in ran)

@@ -165,7 +165,7 @@ def test_reports_add_up_and_a_run_of_damaged_files_changes_no_name(vlm):
     one, damaged = report_of(QUESTION), report_of(replace(QUESTION, images=["gone.png"]))
     other = one | {"device": "Other", "notes": ["A note."], "tokens_per_second": 3 * one["tokens_per_second"]}
     whole = merged([damaged, merged([one, other]), one])
-    assert whole.keys() == one.keys() and (damaged["decoder"], whole["decoder"]) == ("stock", "fast")
+    assert whole.keys() == one.keys() and (damaged["decoder"], whole["decoder"]) == (None, "fast")
     assert (whole["device"], whole["notes"], whole["batch_size"]) == ("CPU, Other", ["A note."], one["batch_size"])
     assert whole["attention"]["prefill"] == {name: 3 * calls for name, calls in one["attention"]["prefill"].items()}
     assert whole["seconds"]["total"] == pytest.approx(3 * one["seconds"]["total"], abs=1e-3)
