@@ -20,6 +20,11 @@ MIB = 2**20
         (1400, 0, 400, 1),
         (1400, 200, 400, 2),
         (1400, 1500, 400, 2),  # holes count for the vision encoder's share at most
+        (100, 1500, 0, 1),
+        (3000, 1500, 0, 10),
+        (3000, 1500, 700, 8),
+        (3000, 1500, 2000, 2),
+        (70000, 1500, 700, 128),
     ],
 )
 def test_the_batch_follows_free_memory_inside_comfyuis_reserve(monkeypatch, kind, free, holes, reserve, rows):
