@@ -17,15 +17,22 @@ _SHORT_CACHE = 4096  # slots. With 16,384, letting the next kernel start at once
 
 
 @Launcher
-@triton.jit(do_not_specialize=["q_row", "q_head", "slots"], do_not_specialize_on_alignment=["q", "lengths"])
+@triton.jit(
+    do_not_specialize=["q_row", "q_head", "out_row", "out_head", "slots"],
+    do_not_specialize_on_alignment=["q", "lengths", "sinks", "out"],
+)
 def _attend_split(
     q: tl.tensor,
     k_cache: tl.tensor,
     v_cache: tl.tensor,
     lengths: tl.tensor,
     scratch: tl.tensor,
+    sinks: tl.tensor | None,
+    out: tl.tensor,
     q_row: tl.tensor,
     q_head: tl.tensor,
+    out_row: tl.tensor,
+    out_head: tl.tensor,
     slots: tl.tensor,
     scale: tl.tensor,
     GROUP: tl.constexpr,
@@ -63,12 +70,17 @@ def _attend_split(
         weights, shrink, top, total = absorb(scores, row_scale, top, total)
         weighted = tl.dot(weights.to(values.dtype), values, weighted * shrink[:, None], input_precision="ieee")
 
-    part = (pair * GROUP + member) * splits + split
     dims = tl.arange(0, WIDTH)[None, :]
-    tl.store(scratch + part[:, None] * DIM + dims, weighted, live[:, None] & (dims < DIM))
-    statistics = scratch + tl.num_programs(2) * tl.num_programs(1) * GROUP * splits * DIM
-    tl.store(statistics + 2 * part, top, live)
-    tl.store(statistics + 2 * part + 1, total, live)
+    if splits == 1:  # many rows fill the GPU by themselves, and joining nothing would take a tenth of their time
+        head = kv_head * GROUP + tl.minimum(member, GROUP - 1)
+        answers = weighted * normaliser(top, total, sinks, head)[:, None]
+        tl.store(out + row * out_row + head[:, None] * out_head + dims, answers, live[:, None] & (dims < DIM))
+    else:
+        part = (pair * GROUP + member) * splits + split
+        tl.store(scratch + part[:, None] * DIM + dims, weighted, live[:, None] & (dims < DIM))
+        statistics = scratch + tl.num_programs(2) * tl.num_programs(1) * GROUP * splits * DIM
+        tl.store(statistics + 2 * part, top, live)
+        tl.store(statistics + 2 * part + 1, total, live)
 
 
 @Launcher
@@ -127,18 +139,19 @@ def decode_attention(
     # From Hopper on, a kernel can be launched while the one before it still runs, and wait inside.
     early = gpu.sm >= 90
     options = {"launch_pdl": True} if early else {}
+    sinks = None if sinks is None else sinks.contiguous()
     _attend_split(
         (splits, kv_heads, rows),
-        (q, k_cache, v_cache, lengths, scratch),
-        (*q.stride()[:2], slots, float(scale)),
+        (q, k_cache, v_cache, lengths, scratch, sinks, out),
+        (*q.stride()[:2], *out.stride()[:2], slots, float(scale)),
         (group, dim, padded(group), keys, width, early, early and slots <= _SHORT_CACHE),
         num_warps=4,
         num_stages=stages,
         **options,
     )
     join_splits(
-        (-(-dim // JOINED_DIMS), heads, rows),
-        (scratch, None if sinks is None else sinks.contiguous(), out),
+        (-(-dim // JOINED_DIMS), heads, rows if splits > 1 else 0),  # an empty grid compiles it for fewer rows
+        (scratch, sinks, out),
         (*out.stride()[:2], splits),
         (dim, JOINED_DIMS, MAX_SPLITS, early, early and slots <= _SHORT_CACHE),
         num_warps=1,
