@@ -8,7 +8,7 @@ from torch import Tensor
 from ...kernels.formats.matrix import Matrix
 from ...kernels.reference.activation import Activation
 from ...kernels.reference.experts import experts, route, scratch_for
-from ...kernels.reference.linear import gated_linear
+from ...kernels.reference.linear import BATCH_TOKENS, batch_gated_linear, gated_linear
 from ...kernels.reference.norm import Norm, add_norm
 from ...kernels.reference.norm_linear import add_norm_mlp
 from .step import Step
@@ -30,7 +30,8 @@ class Mlp:
             out = step.buffer("update", self.down.rows)
             step.run(add_norm_mlp, step.hidden, self.gate_up, *addition, self.activation, self.down, wide, inner, out)
             return out
-        step.run(gated_linear, step.normed, self.gate_up, self.activation, wide, inner)
+        product = batch_gated_linear if step.tokens >= BATCH_TOKENS else gated_linear
+        step.run(product, step.normed, self.gate_up, self.activation, wide, inner)
         return step.project(inner, self.down, "update")
 
 

@@ -116,6 +116,13 @@ def gemm_tiles(matrix: Matrix, activation_bytes: int, gpu: Gpu) -> tuple[GemmTil
     return GemmTile(16, rows, block, stages), GemmTile(128 // activation_bytes, rows, block, stages)
 
 
+def gated_tile(matrix: Matrix, activation_bytes: int, gpu: Gpu) -> GemmTile | None:
+    """For dense weights and thousands of tokens. It multiplies more slowly than cuBLAS, but stores a third as much."""
+    is_plain = matrix.scales is None and matrix.below is None and matrix.order is None and not matrix.on_host
+    suits = gpu.sm == 90 and activation_bytes == 2 and is_plain and matrix.rows % 16 == 0
+    return _HOPPER_LARGE._replace(block=64) if suits else None
+
+
 def partial_sums(gpu: Gpu) -> int:
     """The most float32 that the splits of one product hand over."""
     return 8192 * gpu.processors

@@ -13,6 +13,7 @@ from ..formats.packing import to_fp8, to_int8
 from .activation import Activation, gated
 
 FEW_TOKENS = 128  # up to here reading the weights takes the time
+BATCH_TOKENS = 3072  # more than a chunk of one prompt has
 _FEW_FOR_FP8 = 64  # one tile of the GEMM. A second would convert every weight again
 # The columns of a token that share a scale when it is rounded; 0 for all of them.
 INPUT_GROUPS: dict[Format, int] = {"fp8": 0, "fp8_block": 0, "int8": 128}
@@ -64,6 +65,11 @@ def gated_linear(x: Tensor, matrix: Matrix, activation: Activation, scratch: Ten
     linear(x, matrix, scratch)
     gate, up = scratch.chunk(2, dim=1)
     gated(gate, up, activation, out)
+
+
+def batch_gated_linear(x: Tensor, matrix: Matrix, activation: Activation, scratch: Tensor, out: Tensor) -> None:
+    """The same for several prompts at once. It has a kernel that no single caption should wait for to compile."""
+    gated_linear(x, matrix, activation, scratch, out)
 
 
 def unpack(out: Tensor, values: Tensor, scales: Tensor, format: Format) -> None:

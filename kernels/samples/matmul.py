@@ -13,7 +13,7 @@ from ..formats.packing import Bits, pack
 from ..formats.published import from_affine, from_fp8_blocks, from_table
 from ..reference.compression import compress
 from ..reference.experts import experts, route, scratch_for
-from ..reference.linear import embedding, gated_linear, linear, unpack
+from ..reference.linear import batch_gated_linear, embedding, gated_linear, linear, unpack
 from . import Samples, makers
 
 _ROUNDED: dict[Format, Bits] = {"int8": 8, "int4": 4, "fp8": "fp8"}
@@ -72,6 +72,7 @@ def samples(device: torch.device, dtype: torch.dtype) -> Samples:
             yield linear, (random(3, 272), biased, blank(3, 22))
             yield unpack, (blank(22, 272), biased.values, biased.scales, biased.format)
             yield embedding, (torch.tensor([21, 0, 7, 0], device=device), matrix(format, 22, 272), blank(4, 272))
+    yield batch_gated_linear, (random(5, 72), matrix("dense", 48, 72), "silu", blank(5, 48), blank(5, 24))
     yield linear, (random(1, 256), replace(matrix("Q6_K", 8, 256), below=matrix("fp8", 8, 256)), blank(1, 16))
 
     for format, picks in (("dense", [[2, 0]]), ("int4", [[2, 0], [0, 3], [3, 2]])):

@@ -35,6 +35,10 @@ class Descriptor(TensorDescriptor):
     def __post_init__(self) -> None:
         """Triton's checks take longer than the launch. The caller sees to it that every row starts on 16 bytes."""
 
+    @property
+    def device(self) -> torch.device:
+        return self.base.device
+
 
 class Launcher:
     """For a kernel that takes its pointers, then numbers that it does not specialise on, then its constants."""

@@ -10,13 +10,14 @@ from torch import Tensor
 from ..formats.layouts import Format
 from ..formats.matrix import Matrix
 from ..profiles.gpu import describe
-from ..profiles.matmul_tiles import is_thin
+from ..profiles.matmul_tiles import gated_tile, is_thin
 from ..reference import linear as reference
 from ..reference.activation import Activation
 from .activation import gated
 from .gemm import gemm
 from .gemv import gemv, stored_values
 from .launcher import Launcher
+from .persistent_gemm import persistent_gemm
 from .rounded_gemm import rounded_gemm
 from .thin_gemm import thin_gemm
 from .tiles import tile_columns, weight_tile
@@ -73,6 +74,14 @@ def gated_linear(x: Tensor, matrix: Matrix, activation: Activation, scratch: Ten
         linear(x, matrix, scratch)
         gate, up = scratch.chunk(2, dim=1)
         gated(gate, up, activation, out)
+
+
+def batch_gated_linear(x: Tensor, matrix: Matrix, activation: Activation, scratch: Tensor, out: Tensor) -> None:
+    tile = gated_tile(matrix, x.element_size(), describe(x.device))
+    if tile and not any(each.data_ptr() % 16 or each.stride(0) % 8 for each in (x, matrix.values, out)):
+        persistent_gemm(x, None, matrix, activation, out, tile, len(x))
+    else:
+        gated_linear(x, matrix, activation, scratch, out)
 
 
 @Launcher

@@ -1,4 +1,4 @@
-"""fp8 tokens times an fp8 matrix on Hopper. A program stays for many tiles, and loads the next while it ends one."""
+"""Tokens times a matrix of their own type, on Hopper. A program loads its next tile while it ends one."""
 
 import triton
 import triton.language as tl
@@ -11,7 +11,7 @@ from .activation import activate
 from .launcher import Descriptor, Launcher, take_turn
 from .tiles import INTERPRETED
 
-_BAND_BYTES = 12 << 20  # of tokens that take their turn at the same weights, and stay in the cache meanwhile
+_BAND_VALUES = 12 << 20  # of tokens that take their turn at the same weights, and stay in the cache meanwhile
 
 
 @triton.jit
@@ -26,7 +26,9 @@ def tile_place(tile: tl.tensor, down: tl.tensor, across: tl.tensor, band: tl.ten
 def _scaled(
     sums: tl.tensor, step: tl.tensor, scales: tl.tensor, bias: tl.tensor, row: tl.tensor, end: tl.tensor
 ) -> tl.tensor:
-    result = sums * tl.load(scales + row, mask=row < end, other=0.0)[None, :] * step[:, None]
+    result = (
+        sums if scales is None else sums * tl.load(scales + row, mask=row < end, other=0.0)[None, :] * step[:, None]
+    )
     return result if bias is None else result + tl.load(bias + row, mask=row < end, other=0.0).to(tl.float32)[None, :]
 
 
@@ -46,11 +48,11 @@ def _activate_roughly(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 @Launcher
 @triton.jit(do_not_specialize=["tokens", "rows", "columns", "band"], do_not_specialize_on_alignment=["steps", "bias"])
 def _persistent_gemm(
-    steps: tl.tensor,
     weights: tl.tensor,  # with an activation, as gates and up projections
     codes: tl.tensor,
     out: tl.tensor,
-    scales: tl.tensor,
+    steps: tl.tensor | None,  # these two are for fp8
+    scales: tl.tensor | None,
     bias: tl.tensor,
     tokens: tl.tensor,
     rows: tl.tensor,
@@ -80,7 +82,7 @@ def _persistent_gemm(
                 some = weights.load([0, left, block * BLOCK]).reshape(ROWS, BLOCK)
             total = tl.dot(codes.load([top, block * BLOCK]), some.T, total)
         token, row = top + tl.arange(0, TOKENS), left + tl.arange(0, HALF)
-        step = tl.load(steps + tl.minimum(token, tokens - 1))
+        step = None if steps is None else tl.load(steps + tl.minimum(token, tokens - 1))
         first, second = tl.split(tl.permute(tl.reshape(total, (TOKENS, 2, HALF)), (0, 2, 1)))
         first = _scaled(first, step, scales, bias, row, outputs)
         if ACTIVATION is None:
@@ -88,13 +90,16 @@ def _persistent_gemm(
         second = _scaled(second, step, scales, bias, row + apart, rows)
         if ACTIVATION is None:
             out.store([top, left + HALF], second.to(out.dtype))
+        elif scales is None:  # rounded where separate modules would round
+            gate, up = first.to(out.dtype).to(tl.float32), second.to(out.dtype).to(tl.float32)
+            out.store([top, left], (activate(gate, ACTIVATION).to(out.dtype).to(tl.float32) * up).to(out.dtype))
         else:
             out.store([top, left], (_activate_roughly(first, ACTIVATION) * second).to(out.dtype))
 
 
 def persistent_gemm(
     codes: Tensor,
-    steps: Tensor,
+    steps: Tensor | None,
     matrix: Matrix,
     activation: str | None,
     out: Tensor,
@@ -109,10 +114,10 @@ def persistent_gemm(
         weights = Descriptor(values, values.shape, values.stride(), [tile.rows, tile.block])
     inputs = Descriptor(codes, codes.shape, codes.stride(), [tile.tokens, tile.block])
     results = Descriptor(out, out.shape, out.stride(), [tile.tokens, half])
-    down, bands = -(-tokens // tile.tokens), tokens * columns // _BAND_BYTES + 1
+    down, bands = -(-tokens // tile.tokens), tokens * columns // _BAND_VALUES + 1
     _persistent_gemm.early(
         (min(down * -(-rows // tile.rows), describe(codes.device).processors), 1, 1),
-        (steps, weights, inputs, results, matrix.scales, matrix.bias),
+        (weights, inputs, results, steps, matrix.scales, matrix.bias),
         (tokens, rows, columns, -(-down // bands)),
         (activation, tile.tokens, tile.rows, tile.block),
         num_warps=tile.warps,

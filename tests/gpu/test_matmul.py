@@ -18,6 +18,7 @@ from fovea_vlm.kernels.samples import makers
 from fovea_vlm.kernels.samples.matmul import random_matrix
 from workbench.compression_cases import check_products, check_round_trip
 from workbench.matmul_cases import (
+    check_batch_gated,
     check_experts,
     check_fused_norm,
     check_joined,
@@ -170,3 +171,9 @@ def test_without_triton_torchs_kernels_replay(bits, tokens):
     expected = x.normal_(generator=generator).double() @ matrix.dense(torch.float64).T
     replay()
     assert (out - expected).norm() < 0.01 * expected.norm()
+
+
+@pytest.mark.parametrize(("dtype", "rows", "columns"), [(torch.bfloat16, 24576, 4096), (torch.float16, 2064, 1160)])
+def test_a_batch_gates_inside_its_product_on_hopper(dtype, rows, columns):
+    gpu = torch.device("cuda", 0)
+    assert check_batch_gated(gpu, dtype, tokens=4231, rows=rows, columns=columns) == (describe(gpu).sm == 90)

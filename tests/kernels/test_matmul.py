@@ -17,6 +17,7 @@ from fovea_vlm.kernels.samples.matmul import random_matrix
 from workbench.cross_compile import compile_for, cross_compiled, gpu_named
 from workbench.interpreter import interpreted
 from workbench.matmul_cases import (
+    check_batch_gated,
     check_experts,
     check_fused_norm,
     check_joined,
@@ -196,6 +197,28 @@ def test_kernels_for_rounded_inputs(format, persistent):
         check_rounded_inputs("triton", CPU, format, tokens=130, rows=160 if persistent else 24, columns=144)
         if format != "int8":
             check_fused_norm("triton", CPU, format, tokens=130, width=144, inner=176)
+
+
+@pytest.mark.parametrize(("columns", "fused"), [(144, True), (140, False)])
+@pytest.mark.xdist_group("interpreter")
+@interpreted
+def test_a_batch_gates_inside_its_product_where_rows_are_aligned(columns, fused):
+    from fovea_vlm.kernels.triton import linear
+
+    with patch.object(linear, "gated_tile", lambda *_: GemmTile(16, 128, 64, 1, persistent=True)):
+        assert check_batch_gated(CPU, torch.bfloat16, tokens=37, rows=176, columns=columns) == fused
+
+
+@pytest.mark.xdist_group("cross_compile")
+@pytest.mark.parametrize("release", ["oldest", pytest.param("installed", marks=pytest.mark.full)])
+@cross_compiled
+def test_hoppers_gated_product_fits_and_spills_nothing(release):
+    from fovea_vlm.kernels.triton.linear import batch_gated_linear
+
+    x, matrix = torch.zeros(4200, 256, dtype=torch.bfloat16), random_matrix("dense", gaussian(512, 256).bfloat16())
+    (binary,) = compile_for("sm_90", batch_gated_linear, x, matrix, "silu", x.repeat(1, 2), x)
+    binary.check_limits()
+    assert (binary.kernel.name, binary.spilled_bytes) == ("_persistent_gemm", 0)
 
 
 @pytest.mark.xdist_group("interpreter")

@@ -66,6 +66,16 @@ def check_linear(
         _assert_close(out, weight)
 
 
+def check_batch_gated(device: torch.device, dtype: torch.dtype, *, tokens: int, rows: int, columns: int) -> bool:
+    """Says whether the gates and up projections were kept out of memory."""
+    make, operations = _Inputs(device, dtype), operations_of("triton", "linear")
+    x, matrix, wide = make.random(tokens, columns), make.matrix("dense", rows, columns), make.blank(tokens, rows)
+    for bias in (None, make.random(rows)):
+        operations.batch_gated_linear(x, replace(matrix, bias=bias), "silu", wide, out := make.blank(tokens, rows // 2))
+        _assert_close(out, _gated(x.double() @ matrix.values.double().T + (0 if bias is None else bias)))
+    return bool(wide.isnan().all())
+
+
 def check_thin(
     device: torch.device, dtype: torch.dtype, format: Format, *, tokens: int, rows: int, columns: int
 ) -> None:
