@@ -17,7 +17,14 @@ from fovea_vlm.kernels.profiles.gpu import describe
 from fovea_vlm.kernels.reference.attention import Mask, attend
 from fovea_vlm.kernels.reference.decode_attention import decode_attention, scratch_for
 from fovea_vlm.kernels.reference.rope import qk_rope
-from fovea_vlm.patches.attention.contract import LONG_TEXT, LONG_VISION, MANY_KEYS, AttentionCall, Operands
+from fovea_vlm.patches.attention.contract import (
+    LONG_TEXT,
+    LONG_VISION,
+    MANY_KEYS,
+    MANY_PATCHES,
+    AttentionCall,
+    Operands,
+)
 from fovea_vlm.patches.attention.masks import CAUSAL, OPEN
 from fovea_vlm.patches.attention.selector import Selector, all_backends
 from workbench.attention_cases import Cases, error
@@ -75,7 +82,7 @@ def _prefill(heads: int, kv_heads: int, dim: int, length: int) -> Times:
     phase: Any = "prefill" if causal else "vision"
     sight, long = (CAUSAL, length >= LONG_TEXT) if causal else (OPEN, length >= LONG_VISION)
     call = AttentionCall(describe(DEVICE), phase, DTYPE, heads, kv_heads, dim, sight.kind, long=long)
-    call = call._replace(many_keys=length >= MANY_KEYS)
+    call = call._replace(many_keys=length >= MANY_KEYS, many_patches=not causal and length >= MANY_PATCHES)
     operands, backends = Operands(q, k, v, scale, sight), all_backends()
     runs: dict[str, Callable[[], Tensor]] = {
         **{name: partial(rival, q, k, v) for name, rival in _sdpa_rivals(dim, causal).items()},

@@ -1,6 +1,8 @@
 """An attention layer over the KV cache."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -83,14 +85,29 @@ class Attention:
         if step.pending:
             scratch = step.buffers.get(("ahead", self.shape), lambda: scratch_for(SPARE_SLOTS, heads, dim, q.device))
             step.run(lookahead_attention, q, cache[0, 0], cache[1, 0], *step.pending, self.scale, scratch, mixed)
-        for segment in step.segments:
+        for segment, count in self._calls(step.segments):
             assert step.attend_prompt is not None
-            k, v = self._keys_and_values(step, segment, cache[:, segment.row : segment.row + 1]).unbind()
+            k, v = self._keys_and_values(step, segment, cache[:, segment.row : segment.row + count]).unbind()
+            own = slice(segment.place.start, segment.place.start + count * (segment.stop - segment.start))
+            queries, out = (each[own].view(count, -1, heads, dim) for each in (q, mixed))
             sight = self._sight(segment, k.shape[2], q.device)
-            mixed[segment.place] = step.attend_prompt(q[None, segment.place].transpose(1, 2), k, v, self.scale, sight)
+            step.attend_prompt(queries.transpose(1, 2), k, v, self.scale, sight, out)
+
+    def _calls(self, segments: Sequence[Segment]) -> Iterator[tuple[Segment, int]]:
+        """Each with the number of rows that it stands for. Like chunks in neighbouring rows fill the GPU together."""
+
+        def likeness(numbered: tuple[int, Segment]) -> object:
+            index, segment = numbered
+            if self.window and segment.stop > self.window:
+                return index
+            return segment.row - index, segment.start, segment.stop, segment.images
+
+        for _, group in groupby(enumerate(segments), likeness):
+            alike = list(group)
+            yield alike[0][1], len(alike)
 
     def _keys_and_values(self, step: Step, segment: Segment, cache: Tensor) -> Tensor:
-        """(2, 1, KV heads, keys, dim), oldest first, up to the segment's last token."""
+        """(2, rows, KV heads, keys, dim), oldest first, up to the segment's last token."""
         if self.window is None or segment.stop <= self.window:
             return cache[..., : segment.stop, :]
         # The chunk would overwrite what its own first tokens see, so it enters the ring only now.

@@ -17,7 +17,7 @@ from .expert_cache import ExpertCache
 
 HeadShape = tuple[int, int, int]  # query heads, KV heads, head dim
 Window = int | None
-AttendPrompt = Callable[[Tensor, Tensor, Tensor, float, Sight], Tensor]
+AttendPrompt = Callable[[Tensor, Tensor, Tensor, float, Sight, Tensor], None]
 # What an image's token sees of that image: only what came before, all that its window reaches, or all of it.
 ImageSight = Literal["causal", "two_way", "whole"]
 
@@ -100,7 +100,7 @@ class Step:
     pending: Pending | None = None  # in place of answers and segments
     attend_prompt: AttendPrompt | None = None
     deepstack: Sequence[Tensor] = ()  # Qwen3-VL adds these image features after its first layers
-    has_results: bool = True  # else it only fills the cache, for a prompt that goes on
+    has_results: bool = True  # else it only fills the cache
     # A graph cannot hold work that depends on the segments' lengths, so a capture ends there and goes on after it.
     beyond_graph: Callable[[Callable[["Step"], None], "Step"], None] = lambda work, step: work(step)
     _addition: Addition | None = field(default=None, init=False)

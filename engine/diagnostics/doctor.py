@@ -77,7 +77,8 @@ def _backend_checks(device: torch.device, dtype: torch.dtype, skipped: dict[str,
 
 def _design_checks(device: torch.device, dtype: torch.dtype) -> Iterator[Check]:
     for design, call in product(all_designs(), _typical_calls(describe(device), dtype)):
-        if not call.one_query and design.suits(call._replace(many_keys=True)) and not design.declines(call):
+        large = call._replace(many_keys=True, many_patches=True)
+        if not call.one_query and design.suits(large) and not design.declines(call):
             problem = design.obstacle(call, device, again=True) or check_backend(design, call, device)
             yield f"{design.name}, {design.design} design: {_described(call)}", problem
 

@@ -11,7 +11,14 @@ from .rdna4_support import declines
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Mask, sinks: Tensor | None, profile: Profile
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    mask: Mask,
+    sinks: Tensor | None,
+    profile: Profile,
+    out: Tensor | None = None,
 ) -> Tensor:
     """As the generic kernel's launcher. The tiles are part of the design, so `profile` is not read."""
     batch, heads, queries, dim = q.shape
@@ -21,7 +28,7 @@ def attention(
     if not keys:
         raise ValueError("attention needs at least one key")  # the first tile is fetched whatever the spans say
     q, k, v = aligned(q), aligned(k), aligned(v)
-    out = q.new_empty((batch, queries, heads, dim))
+    out = q.new_empty((batch, queries, heads, dim)) if out is None else out
     strides = *row_strides(q), *row_strides(k), *row_strides(v)
     sight = *mask.band(queries, keys), int(mask.spans is not None)
     rdna4_flash(

@@ -57,12 +57,22 @@ def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, seen: Tensor, sinks: T
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Mask, sinks: Tensor | None, profile: Profile
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    mask: Mask,
+    sinks: Tensor | None,
+    profile: Profile,
+    out: Tensor | None = None,
 ) -> Tensor:
-    """q (B, H, Q, D), k and v (B, Hkv, K, D), sinks (H,) -> (B, Q, H, D). Only the kernels read `profile`."""
+    """q (B, H, Q, D), k and v (B, Hkv, K, D), sinks (H,) -> (B, Q, H, D), in a contiguous `out` if given.
+
+    Only the kernels read `profile`.
+    """
     batch, heads, queries, dim = q.shape
     keys = k.shape[2]
-    out = q.new_empty(batch, queries, heads, dim)
+    out = q.new_empty(batch, queries, heads, dim) if out is None else out
     step = max(1, _SCORES_AT_ONCE // (batch * heads * keys))
     for start in range(0, queries, step):
         rows = torch.arange(start, min(start + step, queries), device=q.device)

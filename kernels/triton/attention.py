@@ -14,10 +14,17 @@ from .launcher import Descriptor
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Mask, sinks: Tensor | None, profile: Profile
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    mask: Mask,
+    sinks: Tensor | None,
+    profile: Profile,
+    out: Tensor | None = None,
 ) -> Tensor:
     """As its reference implementation. `scale` is positive, and hidden values are finite, as for SDPA."""
-    return launch(q, aligned(k), None, v, scale, mask, sinks, profile)
+    return launch(q, aligned(k), None, v, scale, mask, sinks, profile, out)
 
 
 def aligned(x: Tensor) -> Tensor:
@@ -60,14 +67,16 @@ def launch(
     mask: Mask,
     sinks: Tensor | None,
     profile: Profile,
+    out: Tensor | None,
+    only_nan: bool = False,
 ) -> Tensor:
-    """`k` is aligned, and is INT8 if `key_steps` is given."""
+    """`k` is aligned, and is INT8 if `key_steps` is given. `only_nan` skips the blocks that `out` already has."""
     q, v = aligned(q), aligned(v)
     batch, heads, queries, dim = q.shape
     _, kv_heads, keys, _ = k.shape
     int8 = key_steps is not None
     tile = tile_for(profile, dim, int8)
-    shape = _shape(kv_heads, heads // kv_heads, dim, int8, tile, profile, describe(q.device).sm >= 90)
+    shape = _shape(kv_heads, heads // kv_heads, dim, int8, tile, profile, describe(q.device).sm >= 90, only_nan)
     parts = (k, shape.main), (k, shape.key_tail), (v, shape.value_width), (v, shape.tail)
     if profile.descriptors:
         sources: list[object] = [
@@ -76,7 +85,7 @@ def launch(
     else:
         sources = [x if width else None for x, width in parts]
     spans = spans_for(mask, batch, q.device)
-    out = q.new_empty((batch, queries, heads, dim))
+    out = q.new_empty((batch, queries, heads, dim)) if out is None else out
     strides = *row_strides(q), *row_strides(k), *row_strides(v)
     flash(
         (-(-queries * shape.group // tile.rows) * kv_heads * tile.value_parts, batch, 1),
@@ -91,11 +100,13 @@ def launch(
 
 
 @cache
-def _shape(kv_heads: int, group: int, dim: int, int8: bool, tile: Tile, profile: Profile, early: bool) -> Shape:
+def _shape(
+    kv_heads: int, group: int, dim: int, int8: bool, tile: Tile, profile: Profile, early: bool, only_nan: bool
+) -> Shape:
     (main, tail), (_, key_tail) = split_head(dim, False), split_head(dim, int8)
     ahead = tail > 0 and not int8 and profile == Profile("sm_90", descriptors=True)
     widths = dim, main, tail, main + key_tail if int8 else dim, key_tail, main // tile.value_parts
-    ways = profile.descriptors, ahead, early, always_masks(profile, dim)
+    ways = profile.descriptors, ahead, early, always_masks(profile, dim), only_nan
     return Shape(kv_heads, group, *widths, tile.rows, tile.keys, *ways)
 
 

@@ -100,7 +100,14 @@ def segments_of(mask: Mask, queries: int, keys: int, device: torch.device) -> Te
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Mask, sinks: Tensor | None, profile: Profile
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    mask: Mask,
+    sinks: Tensor | None,
+    profile: Profile,
+    out: Tensor | None = None,
 ) -> Tensor:
     """As the exact kernel, to within the rounding of Q and K. `k` is left as it is."""
     k = aligned(k)
@@ -121,4 +128,4 @@ def attention(
         (dim, main, tail, block),
         num_warps=8,
     )
-    return launch(q, k8, steps, v, scale, mask, sinks, profile)
+    return launch(q, k8, steps, v, scale, mask, sinks, profile, out)

@@ -34,6 +34,7 @@ class Shape:
     ahead: bool
     early: bool  # launched while the kernel before it still runs
     always_masks: bool  # also the tiles that every row sees whole
+    only_nan: bool  # another kernel has answered, with NaN for the rows that it gave up
 
 
 @triton.jit
@@ -124,6 +125,10 @@ def flash(
 
     if S.early:
         tl.extra.cuda.gdc_wait()
+    if S.only_nan:
+        given = tl.load(out + (token * (S.kv_heads * S.group) + head) * S.dim, live, 0.0).to(tl.float32)
+        if tl.max((given != given).to(tl.int32)) == 0:
+            return
     q_rows = q + (batch.to(tl.int64) * q_batch + head.to(tl.int64) * q_head + query.to(tl.int64) * q_row) * 8
     q_main = load_dims(q_rows, live, 0, S.main, S.dim)
     q_tail = load_dims(q_rows, live, S.main, S.key_tail, S.dim) if S.tail else None

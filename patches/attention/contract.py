@@ -15,6 +15,8 @@ LONG_TEXT = 4096  # from here on it is torch's fastest kernel on Hopper
 LONG_VISION = 16384  # image sizes vary more, and from here on one pass repays the plan
 # From here on Hopper's warp-specialised kernel is enough ahead of the generic one to be worth compiling.
 MANY_KEYS, SOME_QUERIES = 4096, 256
+# Likewise for vision encoders: more patches than one image of a megapixel has, each of which sees so many.
+MANY_PATCHES, WIDE_SIGHT = 6144, 2048
 
 
 class AttentionCall(NamedTuple):
@@ -32,6 +34,7 @@ class AttentionCall(NamedTuple):
     whole_tiles: bool = False  # the keys are a multiple of 64
     long: bool = False
     many_keys: bool = False  # and some queries
+    many_patches: bool = False
     sinks: bool = False
     extras: tuple[str, ...] = ()  # what only the model's own eager attention honours, such as a softcap
 
@@ -52,6 +55,7 @@ class Operands(NamedTuple):
     sinks: Tensor | None = None
     module: nn.Module | None = None  # the model's attention layer, and the keywords that it passed
     keywords: Mapping[str, Any] = {}
+    out: Tensor | None = None  # contiguous. A backend may put its result there, which spares the caller a copy
 
     @property
     def boolean_mask(self) -> Tensor:

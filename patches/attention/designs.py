@@ -6,7 +6,7 @@ import torch
 
 from ...kernels.gluon import rdna4_support
 from ...kernels.gluon.availability import gluon_problem
-from ...kernels.gluon.fmha.shape import BLACKWELL, HEAD_DIMS, HOPPER
+from ...kernels.gluon.fmha.shape import BLACKWELL, HEAD_DIMS, HOPPER, VISION_HEAD_DIMS
 from .contract import AttentionCall
 from .triton_kernels import Fmha
 
@@ -38,6 +38,14 @@ class Hopper(Design):
         return call.gpu.sm in HOPPER and call.head_dim in HEAD_DIMS and call.many_keys
 
 
+class HopperVision(Design):
+    design, module = "hopper", "gluon.fmha.vision"
+
+    def suits(self, call: AttentionCall) -> bool:
+        plain = call.dtype == torch.bfloat16 and call.mask in ("none", "packed") and not call.sinks
+        return call.gpu.sm in HOPPER and call.head_dim in VISION_HEAD_DIMS and call.many_patches and plain
+
+
 class Blackwell(Design):
     design, module = "blackwell", "gluon.fmha.attention"
     automatic = False  # it has never been run, and a wrong barrier hangs the GPU
@@ -55,4 +63,4 @@ class Blackwell(Design):
 
 
 def all_designs() -> list[Design]:
-    return [Rdna4(), Hopper(), Blackwell()]
+    return [Rdna4(), Hopper(), HopperVision(), Blackwell()]

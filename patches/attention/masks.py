@@ -27,7 +27,7 @@ class Sight:
     """What the queries of one forward pass see. It never holds the model's own mask, and so dies with it."""
 
     def __init__(self, kind: MaskKind, mask: Mask | None = None) -> None:
-        self.kind = kind
+        self.kind, self.segments = kind, 1
         self._mask = mask or Mask(causal="bottom_right" if kind == "causal" else "none")
 
     @property
@@ -49,7 +49,7 @@ class PackedSight(Sight):
     def __init__(self, bounds: Tensor, tokens: int, device: torch.device) -> None:
         """`bounds` holds the start of every segment, and then `tokens`."""
         super().__init__("packed")
-        self._bounds, self._tokens, self._device = bounds, tokens, device
+        self._bounds, self._tokens, self._device, self.segments = bounds, tokens, device, len(bounds) - 1
 
     @cached_property
     def mask(self) -> Mask:

@@ -13,7 +13,7 @@ from ...journal import Journal, Phase
 from ...kernels.dispatch import Kernels, Operation
 from ..override import Attend, Entry, entered, overridden
 from ..transformers_internals import ATTENTION_NAME, sdpa_mask, takes_backends, written_for_sdpa
-from .contract import LONG_TEXT, LONG_VISION, MANY_KEYS, SOME_QUERIES, AttentionCall, Operands
+from .contract import LONG_TEXT, LONG_VISION, MANY_KEYS, MANY_PATCHES, SOME_QUERIES, WIDE_SIGHT, AttentionCall, Operands
 from .masks import ADDITIVE, CAUSAL, DENSE, OPEN, PackedSight, Sight, examine
 from .priority import H72
 from .selector import Selector
@@ -98,8 +98,9 @@ def _attention(
 
 
 def _attend(selector: Selector, phase: Phase, operands: Operands, journal: Journal, extras: tuple[str, ...]) -> Tensor:
-    _, heads, queries, head_dim = operands.q.shape
+    batch, heads, queries, head_dim = operands.q.shape
     _, kv_heads, keys, _ = operands.k.shape
+    seen = keys // operands.sight.segments
     call = AttentionCall(
         selector.gpu,
         phase,
@@ -113,6 +114,7 @@ def _attend(selector: Selector, phase: Phase, operands: Operands, journal: Journ
         whole_tiles=keys % 64 == 0,
         long=queries >= (LONG_VISION if phase == "vision" else LONG_TEXT),
         many_keys=keys >= MANY_KEYS and queries >= SOME_QUERIES,
+        many_patches=phase == "vision" and batch * queries >= MANY_PATCHES and seen >= WIDE_SIGHT,
         sinks=operands.sinks is not None,
         extras=extras,
     )
@@ -176,9 +178,13 @@ class AttentionPatch:
         with on_device, entered(entries), overridden(self._forwards):
             yield
 
-    def attend_prompt(self, journal: Journal, q: Tensor, k: Tensor, v: Tensor, scale: float, sight: Sight) -> Tensor:
-        """For the fast decoder: (1, H, Q, D) against (1, Hkv, K, D) -> (1, Q, H, D)."""
-        return _attend(self._text, "prefill", Operands(q, k, v, scale, sight), journal, ())
+    def attend_prompt(
+        self, journal: Journal, q: Tensor, k: Tensor, v: Tensor, scale: float, sight: Sight, out: Tensor
+    ) -> None:
+        """For the fast decoder: (B, H, Q, D) against (B, Hkv, K, D), into (B, Q, H, D)."""
+        result = _attend(self._text, "prefill", Operands(q, k, v, scale, sight, out=out), journal, ())
+        if result is not out:
+            out.copy_(result)
 
     def step_attention(
         self, dtype: torch.dtype, heads: int, kv_heads: int, head_dim: int, journal: Journal

@@ -28,7 +28,7 @@ class Fmha:
 
     def run(self, call: AttentionCall, operands: Operands) -> Tensor:
         q, k, v, scale, sight = operands[:5]
-        return self._launch(q, k, v, scale, sight.mask, operands.sinks, self.profile(call.gpu))
+        return self._launch(q, k, v, scale, sight.mask, operands.sinks, self.profile(call.gpu), operands.out)
 
     @cached_property
     def _launch(self) -> Callable[..., Tensor]:

@@ -1,8 +1,8 @@
 """The warp-specialised kernel: what it compiles to, and its roles under random schedules."""
 
 import re
+from functools import partial
 from itertools import product
-from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -12,7 +12,7 @@ from fovea_vlm.kernels.gluon.fmha import shape
 from fovea_vlm.kernels.reference.attention import Mask
 from workbench.attention_cases import LAYOUTS, MASKS, Cases, error, exact
 from workbench.cross_compile import compile_for, cross_compiled, gpu_named
-from workbench.warp_schedule import Hazard
+from workbench.deleted_waits import handovers, unnoticed
 
 pytestmark = pytest.mark.xdist_group("cross_compile")
 
@@ -116,26 +116,8 @@ def test_random_schedules_give_the_right_result(arch, schedules):
         assert error(simulated(arch, seed, *calls[seed % 4]), expected[seed % 4]) < 3e-3, seed
 
 
-def handovers(*names):
-    """Every line that waits or signals, but for those that are there for speed alone."""
-    for file in (Path(shape.__file__).with_name(f"{name}.py") for name in names):
-        for number, line in enumerate(file.read_text(encoding="utf-8").splitlines(), 1):
-            waits = re.search(r"(mbarrier\.(wait|arrive|expect)|await_tile|warpgroup_mma_wait)\(", line)
-            if waits and not line.startswith("def ") and "for speed" not in line:
-                yield str(file), number
-
-
 @pytest.mark.parametrize(("arch", "roles"), [("sm_90", "hopper"), ("sm_100", "blackwell")])
 @cross_compiled
 def test_every_deleted_wait_or_arrival_is_caught(arch, roles):
-    call = causal(128, 32, 640)
-    expected, places = exact(*call), list(handovers("rings", roles))
-
-    def is_caught(seed, place):
-        try:
-            return not error(simulated(arch, seed, *call, skipped=place), expected) < 3e-3
-        except Hazard:
-            return True
-
-    assert len(places) > 10
-    assert not [place for place in places if not any(is_caught(seed, place) for seed in range(100))]
+    places = handovers("rings", roles)
+    assert len(places) > 10 and not unnoticed(places, partial(simulated, arch), causal(128, 32, 640))

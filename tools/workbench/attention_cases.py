@@ -1,5 +1,6 @@
 """Seeded attention and RoPE cases, shared by the interpreter's tests and the GPU's."""
 
+import math
 import random
 from typing import Any
 
@@ -54,6 +55,13 @@ class Cases:
         queries = keys if square else self.dice.choice([7, keys // 2, keys, keys + 5])
         k, v = (self.heads(batch, kv_heads, keys, dim) for _ in range(2))
         return self.heads(batch, heads, queries, dim), k, v, dim**-0.5, self.mask(kind, batch, queries, keys)
+
+    def far_scores(self, dim: int, keys: int, gap: float) -> tuple[Any, ...]:
+        """As `attention`. For the odd queries, every score after the first 64 keys lies `gap` higher, in base 2."""
+        q, k, v = (self.heads(1, 2, keys, dim, "transposed") for _ in range(3))
+        q[..., 0] = k[..., 0] = 0
+        q[:, :, 1::2, 0], k[:, :, 64:, 0] = 16, gap * math.log(2) * dim**0.5 / 16
+        return q, k, v, dim**-0.5, Mask()
 
     def mask(self, kind: str, batch: int, queries: int, keys: int) -> Mask:
         window = self.dice.randint(2, keys)

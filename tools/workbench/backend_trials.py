@@ -88,7 +88,8 @@ def relative_error(got: Tensor, want: Tensor) -> float:
 def references_for_kernels(gpu: Any) -> Iterator[None]:
     """Make the selector take the CPU for this GPU, with reference implementations for its Triton kernels."""
     reference_of = {f"triton.{name}": name for name in ("attention", "decode_attention", "rope", "norm")}
-    reference_of |= dict.fromkeys(["triton.attention_int8", "gluon.rdna4", "gluon.fmha.attention"], "attention")
+    others = "triton.attention_int8", "gluon.rdna4", "gluon.fmha.attention", "gluon.fmha.vision"
+    reference_of |= dict.fromkeys(others, "attention")
     unsupported = import_module("fovea_vlm.kernels.profiles.attention_tiles").unsupported
 
     def fp32_too(gpu: Any, dtype: torch.dtype, head_dim: int, int8: bool = False) -> str | None:

@@ -1,4 +1,4 @@
-"""A numpy stand-in for the parts of Gluon that the warp-specialised kernel uses. See `warp_schedule.py`."""
+"""A numpy stand-in for the parts of Gluon that the warp-specialised kernels use. See `warp_schedule.py`."""
 
 import operator
 import traceback
@@ -12,9 +12,8 @@ import torch
 from triton.language import constexpr
 from triton.runtime.jit import JITFunction
 
+from .deleted_waits import Place
 from .warp_schedule import Barrier, Hazard, Schedule
-
-Place = tuple[str, int]  # a file, and a line in it
 
 
 class Tile(np.ndarray[Any, Any]):
@@ -101,6 +100,15 @@ class Memory:
         self.data[...] = value
 
 
+class _Layout:
+    def __init__(self, *_: Any) -> None:
+        """The model has no use for it."""
+
+    @staticmethod
+    def get_default_for(*_: Any) -> None:
+        return None
+
+
 class Model:
     """One launch."""
 
@@ -133,13 +141,13 @@ class Model:
         def nothing(*_: Any, **__: Any) -> None:
             return None
 
-        layouts = SimpleNamespace(get_default_for=nothing)
         gl = SimpleNamespace(
             **{name: getattr(np, name) for name in ("maximum", "minimum", "exp2", "max", "min", "sum")},
             **dict.fromkeys(["SliceLayout", "BlockedLayout"], nothing),
-            NVMMASharedLayout=layouts,
+            NVMMASharedLayout=_Layout,
             int64=object,
             float32=float,
+            bfloat16=float,
             constexpr=lambda value: value,
             static_range=range,
             where=lambda *arguments: tile(np.where(*arguments)),

@@ -16,13 +16,20 @@ _TILES = NVMMASharedLayout(128, element_bitwidth=16, rank=4)
 _FEW_QUERIES = 4096
 
 
-class _Descriptor(TensorDescriptor):
+class Descriptor(TensorDescriptor):
     def __post_init__(self) -> None:
         """Triton's checks take longer than the launch, and `aligned` has seen to what they check."""
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Mask, sinks: Tensor | None, profile: Profile
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    mask: Mask,
+    sinks: Tensor | None,
+    profile: Profile,
+    out: Tensor | None = None,
 ) -> Tensor:
     """As the generic kernel's launcher. The tiles are part of the design, so `profile` is not read."""
     gpu, (batch, heads, queries, dim), (_, kv_heads, keys, _) = describe(q.device), q.shape, k.shape
@@ -31,9 +38,9 @@ def attention(
     q, k, v = aligned(q), aligned(k), aligned(v)
     shape = shape_for(gpu.sm, kv_heads, heads // kv_heads, dim, mask.keys is not None)
     together = kv_heads if queries <= _FEW_QUERIES else 1
-    sources = (_Descriptor(x, x.shape, x.stride(), [1, 1, shape.keys, dim], _TILES) for x in (k, v))
+    sources = (Descriptor(x, x.shape, x.stride(), [1, 1, shape.keys, dim], _TILES) for x in (k, v))
     spans = spans_for(mask, batch, q.device)
-    out = q.new_empty((batch, queries, heads, dim))
+    out = q.new_empty((batch, queries, heads, dim)) if out is None else out
     blocks = -(-queries * shape.group // (shape.consumers * shape.rows))
     fmha(
         (blocks * together, kv_heads // together, batch),

@@ -20,25 +20,25 @@ from .rows import (
 
 
 @gluon.constexpr_function
-def _result(width: int) -> gl.NVMMADistributedLayout:
+def result_layout(width: int) -> gl.NVMMADistributedLayout:
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 16])
 
 
 @gluon.constexpr_function
-def _operand(width: int) -> gl.DotOperandLayout:
+def operand_layout(width: int) -> gl.DotOperandLayout:
     """Of the left side of a product that is `width` wide."""
-    return gl.DotOperandLayout(0, _result(width), 2)
+    return gl.DotOperandLayout(0, result_layout(width), 2)
 
 
 @gluon.jit
 def _start_scores(queries: gl.shared_memory_descriptor, keys: Ring, index: gl.tensor, S: gl.constexpr) -> gl.tensor:
-    unused = gl.full([S.rows, S.keys], 0.0, gl.float32, _result(S.keys))
+    unused = gl.full([S.rows, S.keys], 0.0, gl.float32, result_layout(S.keys))
     return warpgroup_mma(queries, tile(keys, index, S).permute([1, 0]), unused, use_acc=False, is_async=True)
 
 
 @gluon.jit
 def _as_operand(weights: gl.tensor, call: Call, S: gl.constexpr) -> gl.tensor:
-    return gl.convert_layout(weights.to(call.out.dtype.element_ty), _operand(S.dim), assert_trivial=True)
+    return gl.convert_layout(weights.to(call.out.dtype.element_ty), operand_layout(S.dim), assert_trivial=True)
 
 
 @gluon.jit
@@ -52,8 +52,8 @@ def _consume(
     S: gl.constexpr,
 ) -> None:
     stage_queries(call, block, staging, WHO, S)
-    softmax = new_softmax(call, block, WHO, _result(S.keys), S)
-    sums = gl.full([S.rows, S.dim], 0.0, gl.float32, _result(S.dim))
+    softmax = new_softmax(call, block, WHO, result_layout(S.keys), S)
+    sums = gl.full([S.rows, S.dim], 0.0, gl.float32, result_layout(S.dim))
 
     await_tile(keys, 0, S)
     scores = warpgroup_mma_wait(0, deps=[_start_scores(staging, keys, 0, S)])

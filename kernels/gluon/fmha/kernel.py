@@ -6,23 +6,11 @@ from triton.language.extra.cuda import gdc_wait
 
 from ...triton.launcher import Launcher
 from . import blackwell, hopper
-from .rows import Call, find_block
+from .rows import NOT_SPECIALISED, Call, find_block
 
 
 @Launcher
-@gluon.jit(
-    do_not_specialize=[
-        "q_batch",
-        "q_head",
-        "q_row",
-        "query_count",
-        "key_count",
-        "band_first",
-        "band_stop",
-        "has_spans",
-    ],
-    do_not_specialize_on_alignment=["spans", "open_keys", "sinks"],
-)
+@gluon.jit(do_not_specialize=NOT_SPECIALISED, do_not_specialize_on_alignment=["spans", "open_keys", "sinks"])
 def fmha(
     q: gl.tensor,
     k: gl.tensor,

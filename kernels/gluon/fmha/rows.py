@@ -13,6 +13,7 @@ from ...triton.softmax import FLOOR, LOG2_E
 
 # Triton 3.6 has the first name, and 3.8 the second.
 sync_warps = getattr(gl, "thread_barrier", None) or gl.barrier
+NOT_SPECIALISED = "q_batch", "q_head", "q_row", "query_count", "key_count", "band_first", "band_stop", "has_spans"
 
 
 class Call(NamedTuple):
@@ -52,13 +53,13 @@ class Softmax(NamedTuple):
 
 
 @gluon.constexpr_function
-def _coalesced(width: int) -> gl.BlockedLayout:
+def coalesced(width: int) -> gl.BlockedLayout:
     lanes = min(width // 8, 32)
     return gl.BlockedLayout([1, 8], [32 // lanes, lanes], [4, 1], [1, 0])
 
 
 @gluon.jit
-def _spans(call: Call, batch: gl.tensor, query: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+def spans_of(call: Call, batch: gl.tensor, query: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
     first, stop = query + call.band_first, query + call.band_stop
     if call.has_spans != 0:
         pair = call.spans + 2 * (batch.to(gl.int64) * call.query_count + query)
@@ -79,7 +80,7 @@ def find_block(call: Call, S: gl.constexpr) -> Block:
     clear_end = gl.minimum(earliest + call.band_stop, call.key_count)
     if call.has_spans != 0:
         query = gl.minimum(earliest + gl.arange(0, 256, gl.BlockedLayout([2], [32], [4], [0])), latest)
-        first, stop = _spans(call, batch, query)
+        first, stop = spans_of(call, batch, query)
         # Rows that see nothing go along with the others, and are zeroed at the end.
         sees = first < stop
         begin, clear_begin = gl.min(gl.where(sees, first, call.key_count), 0), gl.max(gl.where(sees, first, 0), 0)
@@ -90,7 +91,7 @@ def find_block(call: Call, S: gl.constexpr) -> Block:
 
 
 @gluon.jit
-def _rows(block: Block, WHO: gl.constexpr, LAYOUT: gl.constexpr, S: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+def rows_of(block: Block, WHO: gl.constexpr, LAYOUT: gl.constexpr, S: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     """The query and the head of each of consumer WHO's rows."""
     row = block.first_row + WHO * S.rows + gl.arange(0, S.rows, gl.SliceLayout(1, LAYOUT))
     return row // S.group, block.kv_head * S.group + row % S.group
@@ -109,9 +110,9 @@ def stage_queries(
     call: Call, block: Block, staging: gl.shared_memory_descriptor, WHO: gl.constexpr, S: gl.constexpr
 ) -> None:
     """By hand, since a group's rows are no box that TMA could copy."""
-    query, head = _rows(block, WHO, _coalesced(S.dim), S)
+    query, head = rows_of(block, WHO, coalesced(S.dim), S)
     offset = block.batch.to(gl.int64) * call.q_batch + head.to(gl.int64) * call.q_head + query.to(gl.int64) * call.q_row
-    dims = gl.arange(0, S.dim, gl.SliceLayout(0, _coalesced(S.dim)))[None, :]
+    dims = gl.arange(0, S.dim, gl.SliceLayout(0, coalesced(S.dim)))[None, :]
     staging.store(gl.load((call.q + offset * 8)[:, None] + dims, (query < call.query_count)[:, None], 0.0))
     fence_async_shared()
     sync_warps()
@@ -119,9 +120,21 @@ def stage_queries(
 
 @gluon.jit
 def new_softmax(call: Call, block: Block, WHO: gl.constexpr, LAYOUT: gl.constexpr, S: gl.constexpr) -> Softmax:
-    first, stop = _spans(call, block.batch, _rows(block, WHO, LAYOUT, S)[0])
+    first, stop = spans_of(call, block.batch, rows_of(block, WHO, LAYOUT, S)[0])
     top = gl.full([S.rows], FLOOR, gl.float32, gl.SliceLayout(1, LAYOUT))
     return Softmax(first, stop, top, gl.full([S.rows], 0.0, gl.float32, gl.SliceLayout(1, LAYOUT)))
+
+
+@gluon.jit
+def hidden(
+    scores: gl.tensor, first: gl.tensor, stop: gl.tensor, block: Block, start: gl.tensor, S: gl.constexpr
+) -> gl.tensor:
+    """The tile of keys from `start` on, with minus infinity outside each row's span."""
+    if (start < block.clear_begin) | (start + S.keys > block.clear_end):
+        offsets = gl.arange(0, S.keys, gl.SliceLayout(0, scores.type.layout))[None, :]
+        seen = (offsets >= (first - start)[:, None]) & (offsets < (stop - start)[:, None])
+        scores = gl.where(seen, scores, -float("inf"))
+    return scores
 
 
 @gluon.jit
@@ -130,13 +143,11 @@ def absorb(
 ) -> tuple[gl.tensor, gl.tensor, Softmax]:
     """Take in a tile of unscaled scores. Gives its weights, the factor by which earlier sums shrink, and the state."""
     start = block.begin + index * S.keys
-    offsets = gl.arange(0, S.keys, gl.SliceLayout(0, scores.type.layout))
     if call.open_keys is not None:
+        offsets = gl.arange(0, S.keys, gl.SliceLayout(0, scores.type.layout))
         row = call.open_keys + block.batch.to(gl.int64) * call.key_count + start
         scores = gl.where(gl.load(row + offsets, offsets < call.key_count - start, 0)[None, :], scores, -float("inf"))
-    if (start < block.clear_begin) | (start + S.keys > block.clear_end):
-        first, stop = (softmax.first - start)[:, None], (softmax.stop - start)[:, None]
-        scores = gl.where((offsets[None, :] >= first) & (offsets[None, :] < stop), scores, -float("inf"))
+    scores = hidden(scores, softmax.first, softmax.stop, block, start, S)
     scale = call.scale * LOG2_E
     top = gl.maximum(softmax.top, gl.max(scores, 1) * scale)
     weights, shrink = gl.exp2(scores * scale - top[:, None]), gl.exp2(softmax.top - top)
@@ -154,7 +165,7 @@ def normaliser(softmax: Softmax, call: Call, block: Block, WHO: gl.constexpr, S:
     total = softmax.total
     if call.sinks is not None:
         LAYOUT: gl.constexpr = total.type.layout.parent
-        head = _rows(block, WHO, LAYOUT, S)[1]
+        head = rows_of(block, WHO, LAYOUT, S)[1]
         total += gl.exp2(gl.load(call.sinks + head).to(gl.float32) * LOG2_E - softmax.top)
     return gl.where((softmax.first < softmax.stop) & (total != 0), 1 / total, 0.0)
 
@@ -164,8 +175,8 @@ def write_answers(
     staged: gl.shared_memory_descriptor, call: Call, block: Block, WHO: gl.constexpr, S: gl.constexpr
 ) -> None:
     """From shared memory, so that each warp writes whole rows."""
-    LAYOUT: gl.constexpr = _coalesced(S.dim)
-    query, head = _rows(block, WHO, LAYOUT, S)
+    LAYOUT: gl.constexpr = coalesced(S.dim)
+    query, head = rows_of(block, WHO, LAYOUT, S)
     token = block.batch.to(gl.int64) * call.query_count + query
     rows = call.out + (token * (S.kv_heads * S.group) + head) * S.dim
     dims = gl.arange(0, S.dim, gl.SliceLayout(0, LAYOUT))[None, :]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cache
 
-HEAD_DIMS = (128, 256)
+HEAD_DIMS, VISION_HEAD_DIMS = (128, 256), (72, 80)
 HOPPER, BLACKWELL = (90,), (100, 103)  # RTX 50 has neither wgmma nor tcgen05
 
 
@@ -26,3 +26,9 @@ def shape_for(sm: int, kv_heads: int, group: int, dim: int, key_mask: bool) -> S
     # On Blackwell a thread holds a whole row, and 128 scores beside their mask would spill.
     keys = 64 if key_mask and sm in BLACKWELL else 16384 // dim
     return Shape(kv_heads, group, dim, consumers, rows, keys, 2, sm in BLACKWELL)
+
+
+@cache
+def vision_shape(kv_heads: int, group: int, dim: int) -> Shape:
+    """Four consumers have the registers for 64 keys at a time, and beat two or three with 128."""
+    return Shape(kv_heads, group, dim, consumers=4, rows=64, keys=64, stages=6, tensor_memory=False)

@@ -137,8 +137,8 @@ def test_gemma4s_two_head_dims_are_chosen_for_by_layer_and_reported():
     assert journal.notes == []
 
 
-def drops_the_mask(q, k, v, scale, mask, sinks, profile):
-    return plain.attention(q, k, v, scale, plain.Mask(), sinks, profile)
+def drops_the_mask(q, k, v, scale, mask, *rest):
+    return plain.attention(q, k, v, scale, plain.Mask(), *rest)
 
 
 def cannot_compile(*arguments):
