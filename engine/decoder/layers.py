@@ -49,7 +49,12 @@ class Layer:
     scale: Tensor | None = None
 
     def __call__(self, step: Step, next_norm: Norm, next_mixer: Attention | DeltaRule | None = None) -> None:
-        step.add(self.mixer(step), self.feed_forward_norm, self.mixer_output_norm, reader=self.feed_forward)
+        self.after_mixer(step, self.mixer(step), next_norm, next_mixer)
+
+    def after_mixer(
+        self, step: Step, update: Tensor, next_norm: Norm, next_mixer: Attention | DeltaRule | None = None
+    ) -> None:
+        step.add(update, self.feed_forward_norm, self.mixer_output_norm, reader=self.feed_forward)
         if self.per_layer_input is None:
             step.add(self.feed_forward(step), next_norm, self.feed_forward_output_norm, self.scale, next_mixer)
         else:
@@ -85,6 +90,10 @@ class Decoder:
         return [layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention)]
 
     @cached_property
+    def borrowing_attentions(self) -> list[Attention]:
+        return [each.mixer for each in self.layers[self._last_with_cache + 1 :] if isinstance(each.mixer, Attention)]
+
+    @cached_property
     def host_experts(self) -> list[Stacks]:
         routed = (getattr(layer.feed_forward, "routed", layer.feed_forward) for layer in self.layers)
         return [(each.gate_up, each.down) for each in routed if isinstance(each, Experts) and each.gate_up.on_host]
@@ -101,16 +110,26 @@ class Decoder:
 
     def __call__(self, step: Step) -> None:
         step.normalise(step.hidden, self.norms[0], "normed")
-        for index, (layer, next_norm) in enumerate(zip(self.layers, self.norms[1:], strict=True)):
-            if index == self._last_with_cache and not step.has_results:
-                layer.mixer(step)
-                return
-            next_mixer = self.layers[index + 1].mixer if index + 1 < len(self.layers) else None
-            if index < len(step.deepstack):
-                layer(step, next_norm)
-                step.add(step.deepstack[index], next_norm, reader=next_mixer)
-            else:
-                layer(step, next_norm, next_mixer)
+        for index, layer in enumerate(self.layers[: self._last_with_cache]):
+            self._after_mixer(step, index, layer.mixer(step))
+        update = self.layers[self._last_with_cache].mixer(step)
+        if step.has_results:
+            self.finish(step, update)
+
+    def finish(self, step: Step, update: Tensor) -> None:
+        """All that follows the last mixer with a cache. Only a token whose logits are wanted needs it."""
+        self._after_mixer(step, self._last_with_cache, update)
+        for index in range(self._last_with_cache + 1, len(self.layers)):
+            self._after_mixer(step, index, self.layers[index].mixer(step))
+
+    def _after_mixer(self, step: Step, index: int, update: Tensor) -> None:
+        layer, next_norm = self.layers[index], self.norms[index + 1]
+        next_mixer = self.layers[index + 1].mixer if index + 1 < len(self.layers) else None
+        if index < len(step.deepstack):
+            layer.after_mixer(step, update, next_norm)
+            step.add(step.deepstack[index], next_norm, reader=next_mixer)
+        else:
+            layer.after_mixer(step, update, next_norm, next_mixer)
 
     def logits(self, run: Kernels, normed: Tensor, out: Tensor) -> None:
         run(linear, normed, self.head, out)

@@ -102,11 +102,22 @@ class DecodeState:
         self.compression.expand()
         wanted = self.row_bucket(max([rows, *(chunk.row + 1 for chunk in chunks if chunk.ends_prompt)]))
         step = self.begin_step(drawn, answers, chunks, attend_prompt)
-        step.has_results = wanted > 0
+        step.has_results = wanted > 0 and len(answers) + len(chunks) == 1  # a drafter may read all its tokens' states
         self._prompt_graph(step)(step)
         if wanted:
-            last = step.normed.index_select(0, self._table[LAST, :wanted])
-            self.decoder.logits(self.kernels, last, self.logits[:wanted])
+            last = self._table[LAST, :wanted]
+            normed = step.normed.index_select(0, last) if step.has_results else self._finish(last)
+            self.decoder.logits(self.kernels, normed, self.logits[:wanted])
+
+    def _finish(self, last: Tensor) -> Tensor:
+        """Take these tokens alone through the rest of the decoder, each as the newest of its row."""
+        rows, update = len(last), self.buffers.per_token("update", self._inputs.shape[2])
+        for values in (self._inputs.transpose(0, 1), update, self._table[POSITIONS].T, self._per_layer_inputs):
+            if values is not None:
+                values[:rows] = values[last]
+        step = replace(self.step(rows, rows), deepstack=self._inputs[1:, :rows].unbind())
+        self.decoder.finish(step, update[:rows])
+        return step.normed
 
     def begin_step(
         self, drawn: Tensor | None, answers: Sequence[AnswerToken], chunks: Sequence[Chunk], attend_prompt: AttendPrompt
@@ -122,6 +133,10 @@ class DecodeState:
     def move(self, source: int, target: int) -> None:
         self.cache.move(source, target)
         self.logits[target] = self.logits[source]
+
+    def shrinks_within(self, steps: int) -> bool:
+        """Whether answers that move now would get a smaller graph before so many steps are over."""
+        return self._oversized_steps + steps > _PATIENT_STEPS
 
     def _rows_to_run(self, needed: int) -> int:
         """A batch that drains goes to a smaller graph once that would have done for a while."""

@@ -59,7 +59,7 @@ def lay_out(
         table[IDS, place], table[POSITIONS, place], table[ROWS, place] = chunk.ids, chunk.positions, chunk.row
         slots[:, place] = np.where(stop <= held, np.arange(chunk.start, stop), held)  # see Attention for the others
         if chunk.ends_prompt:
-            table[LAST, chunk.row] = place.stop - 1
+            table[LAST, chunk.row], lengths[:, chunk.row] = place.stop - 1, np.minimum(stop, held[:, 0])
         segments.append(Segment(chunk.row, place, chunk.start, stop, chunk.images))
         first = place.stop
     return segments

@@ -13,8 +13,8 @@ from ...errors import FoveaError
 from ..cancellation import cancelled_by
 from ..request import Request
 
-_AHEAD = 12
-_READERS = ThreadPoolExecutor(4, "fovea")
+_AHEAD, _THREADS = 12, 4
+_READERS = ThreadPoolExecutor(_THREADS, "fovea")
 
 
 @dataclass
@@ -38,18 +38,22 @@ class RequestQueue:
 
     def peek(self) -> tuple[Job, Any] | None:
         """The next job, with what was prepared of it or the FoveaError that says why nothing was."""
-        while len(self._queue) < _AHEAD and (numbered := next(self._source, None)):
-            self._queue.append(Job(*numbered))
+        self.read_ahead(_THREADS)
         if not self._queue:
             return None
         first = self._queue[0]
         first.started = first.started or perf_counter()
-        for job in islice(self._queue, _AHEAD):
-            job.future = job.future or _READERS.submit(self._prepared, job.request, self._cancelled)
         assert first.future is not None
         while not wait([first.future], timeout=0.1).done:
             self._waiting(first.index)
         return first, first.future.result()
+
+    def read_ahead(self, count: int = _AHEAD) -> None:
+        """The readers hold up the launches, so the most are best asked for when the device has work."""
+        while len(self._queue) < count and (numbered := next(self._source, None)):
+            self._queue.append(Job(*numbered))
+        for job in islice(self._queue, count):
+            job.future = job.future or _READERS.submit(self._prepared, job.request, self._cancelled)
 
     def pop(self) -> None:
         self._queue.popleft().future = None  # the job outlives its pixels

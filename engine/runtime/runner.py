@@ -68,6 +68,7 @@ class Runner:
         self._names = tuple(name for name, _ in chosen.values())
         self._attend = {shape: operation for shape, (_, operation) in chosen.items()}
         self._calls = [(chosen[shape][0], layers) for shape, layers in shapes.items()]
+        self._last_calls = [(chosen[each.shape][0], 1) for each in self.decoder.borrowing_attentions]
         if self._names not in weights.verdicts:
             with compiling_products(self.decoder, self.compression if alone else None, weights.kernels):
                 weights.verdicts[self._names] = mismatch(weights, self.decoder, self._attend)
@@ -83,7 +84,7 @@ class Runner:
         self._features = _FEATURE_CACHES.setdefault(weights, FeatureCache())
         self._backends = tuple(context.patch.requested.values())
         self.stopwatch = Stopwatch(weights.device, journal.seconds)
-        self.graphed = self._is_frugal = False
+        self.graphed = self._is_frugal = self._is_cold = False
         self.trail: Trail | None = None  # kept only for a drafter that wants it
         self._drawn: Tensor | None = None
         self._lookahead: Lookahead | None = None
@@ -100,7 +101,7 @@ class Runner:
     def _row_bytes(self, capacity: int) -> int:
         return row_bytes(self.decoder, capacity) + 8 * self.decoder.head.rows
 
-    def open(self, wanted: int, capacity: int, tokens: int) -> int:
+    def open(self, wanted: int, capacity: int, tokens: int, is_roomy: bool = False) -> int:
         """Make room for up to `wanted` rows and for chunks of `tokens`, and say how many rows fit."""
         weights, (spare, self._resident.spare) = self._context.weights, (self._resident.spare, None)
         self.close()
@@ -110,6 +111,7 @@ class Runner:
         if spare and same and spare[1].tokens >= tokens + wanted:
             _, self.state, self._sampler, self._lookahead = spare
             self.state.restart()
+            self._is_cold = False
         else:
             del spare  # before its successor is allocated
             rows = self.rows_that_fit(wanted, capacity, tokens)
@@ -121,16 +123,24 @@ class Runner:
                 self.state.problem = "The decoder ran without CUDA graphs, as only Triton can fetch experts in one."
             if not weights.allows_graphs or experts.waits_for_host:
                 self.state.captures = self.state.captures_prompts = False
-            self.state.warm_up()
+            self._is_cold = True
+            if not is_roomy:  # else memory will last, and the host can capture while the device reads prompts
+                self._warm_up()
             self._sampler = Sampler(weights.kernels, rows, self.decoder.head.rows)
         return self.state.rows
+
+    def _warm_up(self) -> None:
+        if self._is_cold:
+            self._is_cold = False
+            self.state.warm_up()
 
     def close(self, keep: bool = False) -> None:
         """`keep` a state whose rows are all free, as capturing takes as long as ten tokens."""
         state, sampler, self._drawn = vars(self).pop("state", None), vars(self).pop("_sampler", None), None
         lookahead, self._lookahead = self._lookahead, None
         # One that failed to capture is tried again, so that each run reports the reason.
-        if keep and state and sampler and not (state.problem or self._is_frugal) and state.nbytes <= _KEPT_BYTES:
+        is_unfit = self._is_frugal or self._is_cold
+        if keep and state and sampler and not (state.problem or is_unfit) and state.nbytes <= _KEPT_BYTES:
             self._resident.spare = self._names, state, sampler, lookahead
 
     def end(self) -> None:
@@ -162,6 +172,9 @@ class Runner:
         """Launch the answers' drawn tokens and each prompt's next chunk. Other requests want what is `shared` too."""
         context = self._context
         self._encode(prompts, shared)
+        if self._is_cold and not prompts:
+            self.stopwatch.switch("setup")
+            self._warm_up()
         self.stopwatch.switch("prefill" if prompts else "decode")
         tokens = [AnswerToken(each.row, each.length, each.position) for each in answers]
         chunks = [self._chunk(sequence) for sequence in prompts]
@@ -182,7 +195,8 @@ class Runner:
                 chain = self._chain(sequence)[: sequence.splits.index(stop)]
                 room = sizing.prefix_room(context.weights, self._prefixes.nbytes)
                 self._prefixes.keep(chain, self.state.cache, sequence.row, start, stop, room)
-        for name, layers in self._calls if answers else ():
+        ends_in_a_batch = len(chunks) > 1 and any(chunk.ends_prompt for chunk in chunks)
+        for name, layers in self._calls if answers else self._last_calls if ends_in_a_batch else ():
             context.journal.count("decode", name, layers)
         context.decoded_tokens += 0 if prompts else len(answers)
         self.graphed = bool(self.state.graphs)
@@ -212,6 +226,7 @@ class Runner:
     def look_ahead(self, sequence: Sequence, ids: list[int]) -> Tensor:
         """The logits after each of these tokens of the answer in row 0, which wait until `keep`."""
         self.stopwatch.switch("decode")
+        self._warm_up()
         self._lookahead = self._lookahead or Lookahead(self.state)
         return self._lookahead.run(sequence.length, sequence.position, ids)
 

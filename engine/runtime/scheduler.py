@@ -19,6 +19,7 @@ STEP_TOKENS = 1280
 # A large GPU ends such a step before the host has launched the next, so a large batch with room to spare takes more.
 _LARGE_STEP_TOKENS = 8704, 4352
 _LARGE_BATCH = 16
+_FIRST_STEP_TOKENS = 2560  # the GPU is idle until that step's files have been read
 _SMALL_IN_A_ROW = 8  # after so many, the room that a large request took is shared out again
 
 
@@ -75,6 +76,7 @@ class Scheduler:
             shared = self._shared(prompts)
             self._join_chunks(prompts, shared)
             runner.step(answers, prompts, shared)
+            self._queue.read_ahead()
         self._hand_out()
         started = [each for each in prompts if not each.has_prompt_left]
         for sequence in started:
@@ -134,26 +136,30 @@ class Scheduler:
     def _has_room_for_more(work: ActiveRequest) -> bool:
         return len(work.answer.tokens) + 1 < work.prompt.max_tokens
 
+    @property
+    def _most_tokens(self) -> int:
+        return self._step_tokens if self._drawn else min(self._step_tokens, _FIRST_STEP_TOKENS)
+
     def _next_prompts(self) -> list[Sequence]:
         """Those with a chunk in this step: the ones under way, and then new ones."""
         chosen: list[Sequence] = []
         waiting, tokens = deque(each for each in self._running if each.has_prompt_left), 0
         while sequence := waiting.popleft() if waiting else self._admit(tokens):
             tokens += sequence.next_stop - sequence.length
-            if chosen and tokens > self._step_tokens:
+            if chosen and tokens > self._most_tokens:
                 break
             chosen.append(sequence)
         return chosen
 
     def _join_chunks(self, prompts: list[Sequence], shared: set[object]) -> None:
         """In a batch, a split that no neighbour will reuse only costs a launch of attention in every layer."""
-        spare = self._step_tokens - sum(each.next_stop - each.length for each in prompts)
+        spare = self._most_tokens - sum(each.next_stop - each.length for each in prompts)
         for sequence in prompts if self.rows > 1 else ():
             spare -= sequence.join_rest(spare, shared)
 
     def _admit(self, tokens: int) -> Sequence | None:
         # Waiting for prompts, rather than taking those that happen to be ready, keeps batches repeatable.
-        if len(self._running) == self.rows > 0 or tokens >= self._step_tokens or not (ahead := self._peek()):
+        if len(self._running) == self.rows > 0 or tokens >= self._most_tokens or not (ahead := self._peek()):
             return None
         job, sequence = ahead
         if isinstance(sequence, FoveaError):
@@ -217,7 +223,7 @@ class Scheduler:
             tokens = max(self._step_tokens, tokens, min(tokens * 5 // 4, MOST_CHUNK_TOKENS))
         self.rows = self._runner.rows_that_fit(wanted, self._capacity, tokens)  # what is halved if memory runs out
         with self._context.timed("setup"):
-            self.rows = self._runner.open(wanted, self._capacity, tokens)
+            self.rows = self._runner.open(wanted, self._capacity, tokens, self._step_tokens > STEP_TOKENS)
         if self._asked and self.rows < min(self._asked, remaining) and self._most_rows == self._wanted_rows:
             self._context.journal.note(f"batch_size {self._asked} is more than fits here, so {self.rows} ran at once.")
 
@@ -242,7 +248,8 @@ class Scheduler:
         """Move the last answers of a draining batch to the first rows, where a smaller graph serves them."""
         state, taken = self._runner.state, {each.row for each in self._running}
         needed = state.row_bucket(len(taken))
-        if max(taken) >= needed and not self._peek():
+        left = (work.prompt.max_tokens - len(work.answer.tokens) for work in self._running.values())
+        if max(taken) >= needed and state.shrinks_within(max(left)) and not self._peek():
             free = (row for row in range(needed) if row not in taken)
             for sequence in [each for each in self._running if each.row >= needed]:
                 self._runner.move(sequence, next(free))

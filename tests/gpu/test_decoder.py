@@ -18,7 +18,7 @@ from workbench.compressing import PLAIN_TOKENS, compressing_any_size, weight_byt
 from workbench.delta_cases import chunk_error
 from workbench.drafting import Scripted, always_drafting, drafting_with
 from workbench.hidden import triton_hidden
-from workbench.one_step import errors_after_a_reused_prefix, errors_in_chunks_and_mixed_steps
+from workbench.one_step import errors_after_a_reused_prefix, errors_in_chunks_and_mixed_steps, errors_of_like_prompts
 from workbench.parity import logit_errors, noise, uneven_requests
 
 pytestmark = pytest.mark.gpu
@@ -32,7 +32,8 @@ def checked_report(vlm, family):
     if not vlm.weights.kernels.missing:
         (resident,) = vlm.weights.resident.values()
         assert any(resident.spare[1].prompt_graphs.values())
-    errors = torch.cat([errors, errors_after_a_reused_prefix(vlm, family not in TEXT_ONLY)])
+    others = errors_after_a_reused_prefix, errors_of_like_prompts
+    errors = torch.cat([errors, *(check(vlm, family not in TEXT_ONLY) for check in others)])
     if vlm.weights.dtype == torch.float32:
         assert errors.max() < 2e-3
     else:  # a near tie may send a token to another expert

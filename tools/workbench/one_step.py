@@ -9,10 +9,12 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
+from fovea_vlm.engine.decoder.layers import Decoder
 from fovea_vlm.engine.decoder.state import DecodeState
 from fovea_vlm.engine.request import Request, Turn
 from fovea_vlm.engine.runtime import scheduler, sequence
 from fovea_vlm.engine.vlm import Vlm
+from fovea_vlm.patches.attention.patch import AttentionPatch
 
 from .parity import logit_errors, noise, uneven_requests
 
@@ -42,6 +44,23 @@ def errors_in_chunks_and_mixed_steps(vlm: Vlm, sees: bool, tokens: int = 36) -> 
     assert any(answers and chunks for answers, chunks in steps), "no step was mixed"
     assert sum(chunks for _, chunks in steps) > len(requests), "the prompts were not split"
     return torch.cat(errors), report
+
+
+def errors_of_like_prompts(vlm: Vlm, sees: bool) -> Tensor:
+    """Prompts of one length share calls of attention, and only their last tokens go through the last layers."""
+    requests = [
+        Request(f"{digit} cats. " * 5, [noise(96, 64, digit)] * sees, max_tokens=3, max_megapixels=0.05)
+        for digit in range(4)
+    ]
+    with (
+        patch.object(sequence, "MOST_CHUNK_TOKENS", 12),
+        patch.object(AttentionPatch, "attend_prompt", autospec=True, side_effect=AttentionPatch.attend_prompt) as calls,
+        patch.object(Decoder, "finish", autospec=True, side_effect=Decoder.finish) as ends,
+    ):
+        errors, _ = logit_errors(vlm, requests)
+    assert max(len(call.args[2]) for call in calls.call_args_list) > 1, "no call took several rows"
+    assert max(call.args[1].tokens for call in ends.call_args_list) == len(requests)
+    return torch.cat(errors)
 
 
 def errors_after_a_reused_prefix(vlm: Vlm, sees: bool) -> Tensor:

@@ -10,7 +10,7 @@ from fovea_vlm import Request, load
 from fovea_vlm.engine.request import Audio, Clip
 from workbench import checkpoints
 from workbench.checkpoints import FAMILIES, TEXT_ONLY, tiny_checkpoint
-from workbench.one_step import errors_after_a_reused_prefix, errors_in_chunks_and_mixed_steps
+from workbench.one_step import errors_after_a_reused_prefix, errors_in_chunks_and_mixed_steps, errors_of_like_prompts
 from workbench.parity import logit_errors, noise, uneven_requests
 from workbench.replay import imitated_graphs
 
@@ -44,6 +44,11 @@ def assert_matches_transformers(vlm, requests, decoder="fast", bound=2e-4):
 def test_chunks_mixed_steps_and_refilled_rows_past_twice_the_window(family):
     errors, report = errors_in_chunks_and_mixed_steps(on_cpu(tiny_checkpoint(family)), family not in TEXT_ONLY)
     assert errors.max() < 2e-4 and (report["decoder"], report["batch_size"]) == ("fast", 3)
+
+
+@pytest.mark.parametrize("family", sampled("qwen3_vl", "qwen3_5", "gemma3", "gemma4_e4b"))
+def test_prompts_of_one_length(family):
+    assert errors_of_like_prompts(on_cpu(tiny_checkpoint(family)), family not in TEXT_ONLY).max() < 2e-4
 
 
 @pytest.mark.parametrize("family", sampled("qwen3_vl", "qwen3_5", "gemma3", "gemma4_e4b"))

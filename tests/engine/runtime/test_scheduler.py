@@ -251,6 +251,14 @@ def test_a_draining_batch_moves_to_a_smaller_step(vlm, monkeypatch, patience, ro
     assert sizes == 2 * rows  # the second run has the first one's state
 
 
+@pytest.mark.parametrize(("longest", "moves"), [(10, 0), (24, 1)])
+def test_an_answer_that_ends_before_a_smaller_step_would_come_stays_in_its_row(vlm, monkeypatch, longest, moves):
+    move, moved = DecodeState.move, []
+    monkeypatch.setattr(DecodeState, "move", lambda *given: moved.append(given[1:]) or move(*given))
+    answered(vlm, [replace(ASK, max_tokens=limit, sampling="custom", seed=limit) for limit in (2, longest)])
+    assert moved == [(1, 0)] * moves
+
+
 @pytest.mark.parametrize("has_room", [False, True])
 def test_a_large_batch_takes_larger_steps_only_with_room_to_spare(vlm, monkeypatch, has_room):
     requests = [replace(ASK, prompt=f"{number} cats. " * 4, max_tokens=3) for number in range(16)]
