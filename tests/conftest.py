@@ -7,6 +7,8 @@ from workbench.pack import load_pack
 
 # ComfyUI's allocator, which is stricter about CUDA graphs than torch's default.
 os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync")
+if "PYTEST_XDIST_WORKER" in os.environ:  # or each worker starts a thread for every core
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 use_bundle()
 load_pack()
 
