@@ -25,12 +25,16 @@ class Question:
     greedy: bool = False
 
 
-def median_seconds(measure: Callable[[], float]) -> float:
-    """Of RUNS runs, or of fewer once five seconds are spent."""
+def timed_runs(measure: Callable[[], float]) -> list[float]:
+    """RUNS of them, or fewer once five seconds are spent."""
     runs: list[float] = []
     while len(runs) < RUNS and sum(runs) < 5:
         runs.append(measure())
-    return median(runs)
+    return runs
+
+
+def median_seconds(measure: Callable[[], float]) -> float:
+    return median(timed_runs(measure))
 
 
 def check_length(text: str, tokens: int) -> None:
@@ -42,6 +46,7 @@ class Engine(ABC):
     def __init__(self, workload: Workload) -> None:
         self.workload = workload
         self._unseen = iter(workload.images("single"))
+        self.caption_runs: list[float] = []
 
     @abstractmethod
     def answer(self, question: Question) -> tuple[str, float]:
@@ -77,7 +82,8 @@ class Engine(ABC):
 
     def caption(self) -> float:
         self.about_new_image(min(8, self.workload.caption_tokens))  # whatever decoding does once
-        return median_seconds(lambda: self.about_new_image(self.workload.caption_tokens))
+        self.caption_runs = timed_runs(lambda: self.about_new_image(self.workload.caption_tokens))
+        return median(self.caption_runs)
 
     def _timed(self, question: Question) -> float:
         text, seconds = self.answer(question)

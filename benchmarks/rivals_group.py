@@ -107,6 +107,7 @@ def _warmed_up_q4(workload: Workload, server: Server) -> Fovea:
 
 def _warm_figures(engine: Engine) -> Figures:
     yield "caption", engine.caption()
+    yield "caption_runs", engine.caption_runs
     if isinstance(engine, Fovea):
         yield "caption_report", engine.report()
     yield "first_token", engine.first_token()

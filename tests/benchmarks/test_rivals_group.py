@@ -4,6 +4,7 @@ import json
 import os
 import socket
 from pathlib import Path
+from statistics import median
 
 import pytest
 import rival_comfyui
@@ -47,6 +48,7 @@ def test_every_engine_is_checked_and_timed_though_one_is_down(tmp_path, monkeypa
     expected = {f"{work}_vs_{rival}" for rival in works for work in works[rival]} | {"caption_vs_llama_cpp_16_bits"}
     assert results.keys() - {"failed", "raw"} == expected
     assert results["turn_vs_core"] == raw["core"]["turn"] / raw["fovea"]["turn"]
+    assert raw["fovea"]["caption"] == median(raw["fovea"]["caption_runs"])
     assert raw["fovea_q4_k_m"]["caption_report"]["precision"] == "Q4_K_M"
     for name, loader in (("fovea", "FoveaLoadModel"), ("core", "CLIPLoader")):
         runs = raw[name]["first_runs"]
