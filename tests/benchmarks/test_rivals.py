@@ -51,7 +51,7 @@ def rival(chat, tmp_path):
 
 def test_a_server_sees_an_image_twice_only_for_a_second_question(chat, rival):
     figures = dict(further_rival(rival.workload, rival.url))
-    assert figures.keys() == {"caption", "first_token", "second_question", "folder"}
+    assert figures.keys() == {"caption", "caption_runs", "first_token", "second_question", "folder"}
     images = [body["messages"][0]["content"][0]["image_url"]["url"] for body in chat.asked]
     assert len(set(images[10:14])) == 1  # the second questions
     assert len(set(images)) == len(images) - 3
