@@ -7,7 +7,7 @@ from torch import Tensor
 from ..formats.matrix import Matrix
 from ..profiles.gpu import describe
 from ..profiles.matmul_tiles import GemmTile
-from .activation import activate
+from .activation import activate, gate_pairs
 from .launcher import Descriptor, Launcher, take_turn
 from .tiles import INTERPRETED
 
@@ -90,9 +90,8 @@ def _persistent_gemm(
         second = _scaled(second, step, scales, bias, row + apart, rows)
         if ACTIVATION is None:
             out.store([top, left + HALF], second.to(out.dtype))
-        elif scales is None:  # rounded where separate modules would round
-            gate, up = first.to(out.dtype).to(tl.float32), second.to(out.dtype).to(tl.float32)
-            out.store([top, left], (activate(gate, ACTIVATION).to(out.dtype).to(tl.float32) * up).to(out.dtype))
+        elif scales is None:
+            out.store([top, left], gate_pairs(tl.join(first, second), ACTIVATION, out.dtype).to(out.dtype))
         else:
             out.store([top, left], (_activate_roughly(first, ACTIVATION) * second).to(out.dtype))
 

@@ -89,7 +89,7 @@ def _soften(exchange: Exchange, call: Call, block: Block, S: gl.constexpr) -> No
     for first in gl.static_range(0, DIM, _SLICE):
         sums = exchange.sums.slice(first, _SLICE).load(_thread_to_a_row(_SLICE))
         staged.slice(first, _SLICE, dim=1).store(scaled(sums, factor).to(DTYPE))
-    write_answers(staged, call, block, 0, S)
+    write_answers(staged, call, block, 0, 0, S)
 
 
 @gluon.jit

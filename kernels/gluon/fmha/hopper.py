@@ -81,7 +81,7 @@ def _consume(
     factor = normaliser(softmax, call, block, WHO, S)
     sync_warps()
     staging.store(scaled(sums, factor).to(call.out.dtype.element_ty))
-    write_answers(staging, call, block, WHO, S)
+    write_answers(staging, call, block, WHO, 0, S)
 
 
 @gluon.jit

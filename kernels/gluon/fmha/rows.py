@@ -53,7 +53,7 @@ class Softmax(NamedTuple):
 
 
 @gluon.constexpr_function
-def coalesced(width: int) -> gl.BlockedLayout:
+def _coalesced(width: int) -> gl.BlockedLayout:
     lanes = min(width // 8, 32)
     return gl.BlockedLayout([1, 8], [32 // lanes, lanes], [4, 1], [1, 0])
 
@@ -106,14 +106,31 @@ def new_staging(DTYPE: gl.constexpr, S: gl.constexpr) -> gl.shared_memory_descri
 
 
 @gluon.jit
+def _dims(
+    call: Call, query: gl.tensor, FIRST: gl.constexpr, WIDTH: gl.constexpr, S: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    """WIDTH dims from FIRST on, and which of them exist in each row."""
+    dims = FIRST + gl.arange(0, WIDTH, gl.SliceLayout(0, _coalesced(WIDTH)))[None, :]
+    inside = (query < call.query_count)[:, None]
+    return dims, inside & (dims < S.dim) if S.dim < FIRST + WIDTH else inside
+
+
+@gluon.jit
+def load_queries(
+    call: Call, block: Block, WHO: gl.constexpr, FIRST: gl.constexpr, WIDTH: gl.constexpr, S: gl.constexpr
+) -> gl.tensor:
+    """By hand, since a group's rows are no box that TMA could copy."""
+    query, head = rows_of(block, WHO, _coalesced(WIDTH), S)
+    offset = block.batch.to(gl.int64) * call.q_batch + head.to(gl.int64) * call.q_head + query.to(gl.int64) * call.q_row
+    dims, inside = _dims(call, query, FIRST, WIDTH, S)
+    return gl.load((call.q + offset * 8)[:, None] + dims, inside, 0.0)
+
+
+@gluon.jit
 def stage_queries(
     call: Call, block: Block, staging: gl.shared_memory_descriptor, WHO: gl.constexpr, S: gl.constexpr
 ) -> None:
-    """By hand, since a group's rows are no box that TMA could copy."""
-    query, head = rows_of(block, WHO, coalesced(S.dim), S)
-    offset = block.batch.to(gl.int64) * call.q_batch + head.to(gl.int64) * call.q_head + query.to(gl.int64) * call.q_row
-    dims = gl.arange(0, S.dim, gl.SliceLayout(0, coalesced(S.dim)))[None, :]
-    staging.store(gl.load((call.q + offset * 8)[:, None] + dims, (query < call.query_count)[:, None], 0.0))
+    staging.store(load_queries(call, block, WHO, 0, S.dim, S))
     fence_async_shared()
     sync_warps()
 
@@ -172,12 +189,17 @@ def normaliser(softmax: Softmax, call: Call, block: Block, WHO: gl.constexpr, S:
 
 @gluon.jit
 def write_answers(
-    staged: gl.shared_memory_descriptor, call: Call, block: Block, WHO: gl.constexpr, S: gl.constexpr
+    staged: gl.shared_memory_descriptor,
+    call: Call,
+    block: Block,
+    WHO: gl.constexpr,
+    FIRST: gl.constexpr,
+    S: gl.constexpr,
 ) -> None:
-    """From shared memory, so that each warp writes whole rows."""
-    LAYOUT: gl.constexpr = coalesced(S.dim)
-    query, head = rows_of(block, WHO, LAYOUT, S)
+    """The dims from FIRST on. From shared memory, so that each warp writes whole rows."""
+    WIDTH: gl.constexpr = staged.shape[1]
+    query, head = rows_of(block, WHO, _coalesced(WIDTH), S)
     token = block.batch.to(gl.int64) * call.query_count + query
     rows = call.out + (token * (S.kv_heads * S.group) + head) * S.dim
-    dims = gl.arange(0, S.dim, gl.SliceLayout(0, LAYOUT))[None, :]
-    gl.store(rows[:, None] + dims, staged.load(LAYOUT), (query < call.query_count)[:, None])
+    dims, inside = _dims(call, query, FIRST, WIDTH, S)
+    gl.store(rows[:, None] + dims, staged.load(_coalesced(WIDTH)), inside)

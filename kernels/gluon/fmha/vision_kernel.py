@@ -20,7 +20,19 @@ from ...triton.launcher import Launcher
 from ...triton.softmax import LOG2_E
 from .hopper import operand_layout, result_layout
 from .rings import Ring, await_tile, free_barrier, new_barriers
-from .rows import NOT_SPECIALISED, Block, Call, coalesced, find_block, hidden, rows_of, scaled, spans_of, sync_warps
+from .rows import (
+    NOT_SPECIALISED,
+    Block,
+    Call,
+    find_block,
+    hidden,
+    load_queries,
+    rows_of,
+    scaled,
+    spans_of,
+    sync_warps,
+    write_answers,
+)
 
 MAIN, TAIL = gl.constexpr(64), gl.constexpr(16)  # the two parts of a head
 # In base 2. Later scores may lie 140 above the first tile's largest, or 50 below.
@@ -49,30 +61,9 @@ def _stage(
     call: Call, block: Block, WHO: gl.constexpr, FIRST: gl.constexpr, WIDTH: gl.constexpr, S: gl.constexpr
 ) -> gl.shared_memory_descriptor:
     """It holds a part of the consumer's Q, and in the end of its answers."""
-    query, head = rows_of(block, WHO, coalesced(WIDTH), S)
-    offset = block.batch.to(gl.int64) * call.q_batch + head.to(gl.int64) * call.q_head + query.to(gl.int64) * call.q_row
-    dims = FIRST + gl.arange(0, WIDTH, gl.SliceLayout(0, coalesced(WIDTH)))[None, :]
     staging = gl.allocate_shared_memory(gl.bfloat16, [S.rows, WIDTH], gl.NVMMASharedLayout(2 * WIDTH, 16))
-    inside = (query < call.query_count)[:, None] & (dims < S.dim)
-    staging.store(gl.load((call.q + offset * 8)[:, None] + dims, inside, 0.0))
+    staging.store(load_queries(call, block, WHO, FIRST, WIDTH, S))
     return staging
-
-
-@gluon.jit
-def _write(
-    staged: gl.shared_memory_descriptor,
-    call: Call,
-    block: Block,
-    WHO: gl.constexpr,
-    FIRST: gl.constexpr,
-    WIDTH: gl.constexpr,
-    S: gl.constexpr,
-) -> None:
-    query, head = rows_of(block, WHO, coalesced(WIDTH), S)
-    token = block.batch.to(gl.int64) * call.query_count + query
-    rows = call.out + (token * (S.kv_heads * S.group) + head) * S.dim
-    dims = FIRST + gl.arange(0, WIDTH, gl.SliceLayout(0, coalesced(WIDTH)))[None, :]
-    gl.store(rows[:, None] + dims, staged.load(coalesced(WIDTH)), (query < call.query_count)[:, None] & (dims < S.dim))
 
 
 @gluon.jit
@@ -113,8 +104,8 @@ def _consume(call: Call, block: Block, ring: Ring, WHO: gl.constexpr, S: gl.cons
     sync_warps()
     queries[0].store(scaled(main, factor).to(gl.bfloat16))
     queries[1].store(scaled(tail, factor).to(gl.bfloat16))
-    _write(queries[0], call, block, WHO, 0, MAIN, S)
-    _write(queries[1], call, block, WHO, MAIN, TAIL, S)
+    write_answers(queries[0], call, block, WHO, 0, S)
+    write_answers(queries[1], call, block, WHO, MAIN, S)
 
 
 @gluon.jit
