@@ -48,8 +48,8 @@ class Layer:
     per_layer_input: PerLayerInput | None = None
     scale: Tensor | None = None
 
-    def __call__(self, step: Step, next_norm: Norm, next_mixer: Attention | DeltaRule | None = None) -> None:
-        self.after_mixer(step, self.mixer(step), next_norm, next_mixer)
+    def __call__(self, step: Step, next_norm: Norm) -> None:
+        self.after_mixer(step, self.mixer(step), next_norm)
 
     def after_mixer(
         self, step: Step, update: Tensor, next_norm: Norm, next_mixer: Attention | DeltaRule | None = None

@@ -61,6 +61,7 @@ class DecodeState:
         # Plain torch allocates as it goes, and for each of so many graphs that memory would be set aside.
         self.captures_prompts = self.captures and not kernels.missing and not kernels.problems
         self.problem: str | None = None
+        self.is_warm = False
         self.graphs: dict[tuple[int, bool], graph.Replay] = {}  # of answers alone, by rows and compression
         # By tokens, and whether they have results. None after the first use.
         self.prompt_graphs: dict[tuple[int, bool], Callable[[Step], None] | None] = {}
@@ -87,6 +88,7 @@ class DecodeState:
     def warm_up(self) -> None:
         """Make every buffer, check every kernel and capture the step of all rows."""
         self._prepare_graph(self.rows)
+        self.is_warm = True
 
     def advance(
         self, drawn: Tensor | None, answers: Sequence[AnswerToken], chunks: Sequence[Chunk], attend_prompt: AttendPrompt

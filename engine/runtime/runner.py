@@ -84,7 +84,7 @@ class Runner:
         self._features = _FEATURE_CACHES.setdefault(weights, FeatureCache())
         self._backends = tuple(context.patch.requested.values())
         self.stopwatch = Stopwatch(weights.device, journal.seconds)
-        self.graphed = self._is_frugal = self._is_cold = False
+        self.graphed = self._is_frugal = False
         self.trail: Trail | None = None  # kept only for a drafter that wants it
         self._drawn: Tensor | None = None
         self._lookahead: Lookahead | None = None
@@ -111,7 +111,6 @@ class Runner:
         if spare and same and spare[1].tokens >= tokens + wanted:
             _, self.state, self._sampler, self._lookahead = spare
             self.state.restart()
-            self._is_cold = False
         else:
             del spare  # before its successor is allocated
             rows = self.rows_that_fit(wanted, capacity, tokens)
@@ -123,24 +122,18 @@ class Runner:
                 self.state.problem = "The decoder ran without CUDA graphs, as only Triton can fetch experts in one."
             if not weights.allows_graphs or experts.waits_for_host:
                 self.state.captures = self.state.captures_prompts = False
-            self._is_cold = True
             if not is_roomy:  # else memory will last, and the host can capture while the device reads prompts
-                self._warm_up()
+                self.state.warm_up()
             self._sampler = Sampler(weights.kernels, rows, self.decoder.head.rows)
         return self.state.rows
-
-    def _warm_up(self) -> None:
-        if self._is_cold:
-            self._is_cold = False
-            self.state.warm_up()
 
     def close(self, keep: bool = False) -> None:
         """`keep` a state whose rows are all free, as capturing takes as long as ten tokens."""
         state, sampler, self._drawn = vars(self).pop("state", None), vars(self).pop("_sampler", None), None
         lookahead, self._lookahead = self._lookahead, None
         # One that failed to capture is tried again, so that each run reports the reason.
-        is_unfit = self._is_frugal or self._is_cold
-        if keep and state and sampler and not (state.problem or is_unfit) and state.nbytes <= _KEPT_BYTES:
+        is_fit = state and state.is_warm and not (state.problem or self._is_frugal)
+        if keep and state and sampler and is_fit and state.nbytes <= _KEPT_BYTES:
             self._resident.spare = self._names, state, sampler, lookahead
 
     def end(self) -> None:
@@ -172,9 +165,9 @@ class Runner:
         """Launch the answers' drawn tokens and each prompt's next chunk. Other requests want what is `shared` too."""
         context = self._context
         self._encode(prompts, shared)
-        if self._is_cold and not prompts:
+        if not (prompts or self.state.is_warm):
             self.stopwatch.switch("setup")
-            self._warm_up()
+            self.state.warm_up()
         self.stopwatch.switch("prefill" if prompts else "decode")
         tokens = [AnswerToken(each.row, each.length, each.position) for each in answers]
         chunks = [self._chunk(sequence) for sequence in prompts]
@@ -226,7 +219,8 @@ class Runner:
     def look_ahead(self, sequence: Sequence, ids: list[int]) -> Tensor:
         """The logits after each of these tokens of the answer in row 0, which wait until `keep`."""
         self.stopwatch.switch("decode")
-        self._warm_up()
+        if not self.state.is_warm:
+            self.state.warm_up()
         self._lookahead = self._lookahead or Lookahead(self.state)
         return self._lookahead.run(sequence.length, sequence.position, ids)
 
