@@ -10,7 +10,7 @@ from ..profiles.gpu import Gpu, describe
 from ..profiles.matmul_tiles import gemv_tile, has_e4m3, lanes
 from .activation import gate_pairs
 from .compression import BLOCK_RUNS, weight_pairs
-from .launcher import take_turn
+from .launcher import Launcher, take_turn
 from .tiles import code_bits, code_pairs, plain_floats, step_and_zero
 
 # A small integer's bits, read as a float, are that integer times 2**-149. So codes need no conversion:
@@ -164,6 +164,7 @@ def place_in_stack(expert: tl.tensor, slots: tl.tensor) -> tl.tensor:
     return expert if slots is None else tl.load(slots + expert)
 
 
+@Launcher
 @triton.jit(
     do_not_specialize=["outputs", "pairs_per_x"], do_not_specialize_on_alignment=["scales", "bias", "slots", "out"]
 )
@@ -217,6 +218,5 @@ def gemv(x: Tensor, matrix: Matrix, activation: str | None, chosen: Tensor | Non
     tile = gemv_tile(matrix, gpu)
     pointers = x, stored_values(matrix, gpu), matrix.scales, matrix.bias, matrix.slots, chosen, out
     constants = matrix.layout, matrix.columns, activation, *tile
-    _gemv[-(-matrix.rows // tile.rows), pairs](
-        *pointers, outputs, pairs // len(x), *constants, num_warps=tile.threads // lanes(gpu), **early_launch(gpu)
-    )
+    grid = -(-matrix.rows // tile.rows), pairs, 1
+    _gemv.early(grid, pointers, (outputs, pairs // len(x)), constants, num_warps=tile.threads // lanes(gpu))

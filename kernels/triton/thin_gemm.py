@@ -13,8 +13,8 @@ from ..formats.matrix import Matrix
 from ..profiles.gpu import describe
 from ..profiles.matmul_tiles import thin_tile
 from .activation import activate
-from .gemv import early_launch, stored_values
-from .launcher import take_turn
+from .gemv import stored_values
+from .launcher import Launcher, take_turn
 from .thread_tiles import thread_weights
 from .tiles import INTERPRETED
 
@@ -129,6 +129,7 @@ def _row_of(
     return (row + half * outputs if GATED else row).to(tl.int64)
 
 
+@Launcher
 @triton.jit(
     do_not_specialize=["tokens", "outputs", "columns", "out_stride"],
     do_not_specialize_on_alignment=["scales", "bias", "out"],
@@ -200,14 +201,5 @@ def thin_gemm(x: Tensor, matrix: Matrix, activation: str | None, out: Tensor) ->
     tile = thin_tile(matrix, gpu)
     pointers = x, stored_values(matrix, gpu), matrix.scales, matrix.bias, out
     numbers = len(x), out.shape[1], matrix.columns, out.stride(0)
-    _thin_gemm[(-(-matrix.rows // (16 * tile.tiles)),)](
-        *pointers,
-        *numbers,
-        matrix.layout,
-        activation,
-        tile.tiles,
-        tile.warps,
-        num_warps=tile.warps,
-        num_stages=1,
-        **early_launch(gpu),
-    )
+    grid = -(-matrix.rows // (16 * tile.tiles)), 1, 1
+    _thin_gemm.early(grid, pointers, numbers, (matrix.layout, activation, *tile), num_warps=tile.warps, num_stages=1)
