@@ -19,7 +19,8 @@ Arguments = ParamSpec("Arguments")
 Operation = Callable[..., None]
 
 _CHECKED_ROWS = 256
-_CHECKED_OUTPUTS = 8192  # enough to get the tile of any larger matrix
+# Enough to get the tile of any larger matrix. One token's depends on the columns alone.
+_CHECKED_OUTPUTS, _CHECKED_OUTPUTS_OF_ONE_TOKEN = 8192, 256
 
 
 def triton_namesake(reference: Operation) -> Operation:
@@ -47,13 +48,11 @@ def _first_rows(arguments: tuple[Any, ...]) -> list[Any]:
 def _first_outputs(arguments: list[Any]) -> list[Any]:
     """A compressed matrix is checked in mid-answer, where unpacking all of it would show as a pause."""
     x, matrix, *rest = arguments
-    if not (isinstance(matrix, Matrix) and matrix.format == "compressed" and matrix.rows > _CHECKED_OUTPUTS):
+    most = _CHECKED_OUTPUTS_OF_ONE_TOKEN if len(x) == 1 else _CHECKED_OUTPUTS
+    if not (isinstance(matrix, Matrix) and matrix.format == "compressed" and matrix.rows > most):
         return arguments
-    cut = (
-        value[:, : value.shape[1] * _CHECKED_OUTPUTS // matrix.rows] if isinstance(value, torch.Tensor) else value
-        for value in rest
-    )
-    return [x, matrix[:_CHECKED_OUTPUTS], *cut]
+    cut = (each[:, : each.shape[1] * most // matrix.rows] if isinstance(each, torch.Tensor) else each for each in rest)
+    return [x, matrix[:most], *cut]
 
 
 def _variant(value: Any) -> Hashable:

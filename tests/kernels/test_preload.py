@@ -15,6 +15,6 @@ def test_it_launches_the_self_checks_operations_and_nothing_of_cublas():
     generator = torch.get_rng_state()
     with Recording():
         preload_torch_kernels.__wrapped__(torch.device("cpu"), torch.bfloat16)
-    assert seen >= {"linalg_vector_norm", "topk", "embedding", "rsqrt"}
+    assert seen >= {"linalg_vector_norm", "topk", "embedding", "rsqrt", "__lshift__"}
     assert not seen & {"mm", "bmm", "addmm", "mv", "matmul", "linear", "einsum"}
     assert torch.equal(torch.get_rng_state(), generator)
