@@ -27,6 +27,7 @@ from . import sizing
 from .context import Context
 from .expert_room import ExpertRoom
 from .features import FeatureCache, encode, groups_of
+from .kept_state import KEPT_BYTES, Demand, KeptState
 from .media_items import MediaItem, runs_of
 from .parity import mismatch
 from .prefixes import PrefixCache
@@ -34,7 +35,6 @@ from .sequence import Sequence
 from .stopwatch import Stopwatch
 from .trail import Trail
 
-_KEPT_BYTES = 768 * 2**20  # a larger state is given back after its run
 _FEATURE_CACHES: WeakKeyDictionary[Weights, FeatureCache] = WeakKeyDictionary()
 
 
@@ -46,7 +46,7 @@ class _Resident:
     compression: Compression
     experts: ExpertRoom = field(default_factory=ExpertRoom)
     prefixes: PrefixCache = field(default_factory=PrefixCache)
-    spare: tuple[tuple[str, ...], DecodeState, Sampler, Lookahead | None] | None = None
+    kept: KeptState | None = None
 
 
 class Runner:
@@ -103,16 +103,16 @@ class Runner:
 
     def open(self, wanted: int, capacity: int, tokens: int, is_roomy: bool = False) -> int:
         """Make room for up to `wanted` rows and for chunks of `tokens`, and say how many rows fit."""
-        weights, (spare, self._resident.spare) = self._context.weights, (self._resident.spare, None)
+        weights, (kept, self._resident.kept) = self._context.weights, (self._resident.kept, None)
         self.close()
         self.stopwatch.switch(None)
-        # A larger cache would do, but torch sums it in another order, and a seed must not depend on earlier runs.
-        same = spare and (spare[0], spare[1].rows, spare[1].capacity) == (self._names, wanted, capacity)
-        if spare and same and spare[1].tokens >= tokens + wanted:
-            _, self.state, self._sampler, self._lookahead = spare
+        demand = Demand(self._names, wanted, capacity, tokens)
+        if kept and kept.meets(demand, weights):
+            _, self.state, self._sampler, self._lookahead = kept
             self.state.restart()
         else:
-            del spare  # before its successor is allocated
+            del kept  # before its successor is allocated
+            capacity = demand.capacity_to_make(weights, self.decoder)
             rows = self.rows_that_fit(wanted, capacity, tokens)
             beside = rows * self._row_bytes(capacity) + sizing.step_bytes(weights, tokens)
             experts = self._resident.experts.cache(weights, self.decoder, None if self._is_frugal else beside)
@@ -128,13 +128,13 @@ class Runner:
         return self.state.rows
 
     def close(self, keep: bool = False) -> None:
-        """`keep` a state whose rows are all free, as capturing takes as long as ten tokens."""
+        """Only a state whose rows are all free may be kept."""
         state, sampler, self._drawn = vars(self).pop("state", None), vars(self).pop("_sampler", None), None
         lookahead, self._lookahead = self._lookahead, None
         # One that failed to capture is tried again, so that each run reports the reason.
         is_fit = state and state.is_warm and not (state.problem or self._is_frugal)
-        if keep and state and sampler and is_fit and state.nbytes <= _KEPT_BYTES:
-            self._resident.spare = self._names, state, sampler, lookahead
+        if keep and state and sampler and is_fit and state.nbytes <= KEPT_BYTES:
+            self._resident.kept = KeptState(self._names, state, sampler, lookahead)
 
     def end(self) -> None:
         self.close()

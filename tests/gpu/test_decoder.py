@@ -16,7 +16,7 @@ from fovea_vlm.kernels.dispatch import Kernels
 from workbench.checkpoints import FAMILIES, TEXT_ONLY, tiny_checkpoint
 from workbench.compressing import PLAIN_TOKENS, compressing_any_size, weight_bytes
 from workbench.delta_cases import chunk_error
-from workbench.drafting import Scripted, always_drafting, drafting_with
+from workbench.drafting import Scripted, always_drafting, drafting_with, tokens_of
 from workbench.hidden import triton_hidden
 from workbench.one_step import errors_after_a_reused_prefix, errors_in_chunks_and_mixed_steps, errors_of_like_prompts
 from workbench.parity import logit_errors, noise, uneven_requests
@@ -31,7 +31,7 @@ def checked_report(vlm, family):
     assert not [note for note in report["notes"] if "captured" in note]
     if not vlm.weights.kernels.missing:
         (resident,) = vlm.weights.resident.values()
-        assert any(resident.spare[1].prompt_graphs.values())
+        assert any(resident.kept.state.prompt_graphs.values())
     others = errors_after_a_reused_prefix, errors_of_like_prompts
     errors = torch.cat([errors, *(check(vlm, family not in TEXT_ONLY) for check in others)])
     if vlm.weights.dtype == torch.float32:
@@ -104,6 +104,24 @@ def test_a_long_answer_on_compressed_weights(family):
     vlm.weights.resident.clear()
     assert report["graph"] and report["kernels"]["compress"] == "triton" and not vlm.weights.kernels.problems
     assert errors[PLAIN_TOKENS + 1 :].median() < 0.04 and torch.equal(weight_bytes(vlm), before)
+
+
+@pytest.mark.parametrize(
+    ("family", "attention"),
+    [("qwen3_vl", "auto"), ("qwen3_vl", "sage"), ("qwen3_5_moe", "auto"), ("gemma4_e4b", "auto"), ("gemma3", "auto")],
+)
+def test_a_larger_state_of_an_earlier_run_changes_no_bit(family, attention):
+    vlm = load(tiny_checkpoint(family), precision="bf16", attention=attention)
+    request, found = Request("Describe it. " * 20, [noise(96, 64)], max_tokens=24, sampling="custom"), []
+    for earlier in (None, Request("7" * 1100, max_tokens=1)):
+        vlm.weights.resident.clear()
+        list(vlm.generate([earlier] if earlier else []))
+        logits = []
+        with drafting_with(Scripted([0] * 32, lambda _: True)), always_drafting(0, 0, 3):
+            tokens_of(vlm, request, lambda _, row, logits=logits: logits.append(row.clone()))
+        (resident,) = vlm.weights.resident.values()
+        found.append((resident.kept.state.capacity, torch.stack(logits)))
+    assert found[0][0] < 1100 < found[1][0] and torch.equal(found[0][1], found[1][1])
 
 
 def test_new_sizes_and_lengths_compile_nothing(monkeypatch):

@@ -1,5 +1,6 @@
 """The attention and RoPE kernels in Triton's interpreter, on seeded shapes, strides and masks."""
 
+from dataclasses import replace
 from itertools import product
 from unittest.mock import patch
 
@@ -108,6 +109,22 @@ def test_one_token_attention_matches_float64(seed):
     with patch.object(module, "describe", lambda _: gpu):
         module.decode_attention(*call)
     assert (found := error(call[-1], exact_step(call))) < LIMITS[cases.dtype], found
+
+
+@pytest.mark.parametrize("processors", [2, 132])
+@interpreted
+def test_a_larger_cache_changes_no_bit_of_an_answers_attention(processors):
+    from fovea_vlm.kernels.triton import decode_attention, lookahead_attention
+
+    cases, gpu = Cases(0, "cpu", torch.float32), replace(gpu_named("gfx1201"), processors=processors)
+    step, (ahead, _) = cases.step(4, 2, 64, 136, [130]), cases.lookahead(4, 2, 64, 128, 125, range(3))
+    for module, call, held in ((decode_attention, step, 136), (lookahead_attention, ahead, 128)):
+        larger = [torch.cat([own[..., :held, :], torch.ones_like(own), own[..., held:, :]], -2) for own in call[1:3]]
+        other = [call[0], *larger, *call[3:-1], torch.empty_like(call[-1])]
+        with patch.object(module, "describe", lambda _: gpu):
+            for each in (call, other):
+                getattr(module, module.__name__.rpartition(".")[2])(*each)
+        assert call[-1].isfinite().all() and same_bits(call[-1], other[-1]), module
 
 
 @pytest.mark.parametrize("seed", seeds(12, 36))
