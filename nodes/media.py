@@ -32,11 +32,13 @@ class LazyImages(Sequence[Image.Image]):
         if isinstance(index, slice):
             return LazyImages(self._frames[index])
         values = self._frames[index].detach().float().cpu().numpy()
-        if np.isnan(values.max()):
+        low, high = values.min(), values.max()
+        if np.isnan(high):
             raise FoveaError("An image holds NaN in place of pixels. Mend the node that made it (often a VAE in fp16).")
         pixels = np.empty(values.shape, np.uint8)
         for top in range(0, len(values), _STRIP):
-            pixels[top : top + _STRIP] = (values[top : top + _STRIP] * 255 + 0.5).clip(0, 255)
+            strip = values[top : top + _STRIP] * 255 + 0.5
+            pixels[top : top + _STRIP] = strip if low >= 0 and high <= 1 else strip.clip(0, 255)  # the slowest part
         return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
 
 
