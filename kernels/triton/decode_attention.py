@@ -43,7 +43,6 @@ def _attend_split(
     EARLY: tl.constexpr,
     SHORT: tl.constexpr,
 ) -> None:
-    take_turn(EARLY and not SHORT)
     split, splits, kv_head, row = tl.program_id(0), tl.num_programs(0), tl.program_id(1), tl.program_id(2)
     pair = row * tl.num_programs(1) + kv_head
     corner = pair.to(tl.int64) * slots * DIM
@@ -51,7 +50,12 @@ def _attend_split(
         lines = tl.minimum(split * KEYS * DIM + tl.arange(0, KEYS * WIDTH // 64) * 64, slots * DIM - 1)
         prefetch(k_cache + corner + lines)
         prefetch(v_cache + corner + lines)
-    take_short_turn(SHORT)
+    # Unsplit, these programs run long. Those of the next kernel would meanwhile crowd onto the emptiest processors.
+    if splits > 1:
+        take_turn(EARLY and not SHORT)
+        take_short_turn(SHORT)
+    elif EARLY:
+        tl.extra.cuda.gdc_wait()
     length = tl.minimum(tl.load(lengths + row), slots)
     member = tl.arange(0, ROWS)
     live = member < GROUP
