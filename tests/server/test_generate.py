@@ -217,3 +217,14 @@ def test_a_bad_request_is_explained_on_the_node_and_the_next_works(server, flow,
     asked = after.ask(after.add("FoveaLoadModel"), prompt=words)
     after.run()
     assert after.shown(asked)[0]
+
+
+@pytest.mark.parametrize("gains", [("1e4", "1e6"), ("0", "-1")])
+def test_values_beyond_white_or_black_are_clipped(server, gains):
+    reused = []
+    for gain in gains:
+        flow = Flow(server)
+        asked = flow.ask(flow.add("FoveaLoadModel"), images=flow.add("NeighbourImages", width=80, gain=gain))
+        flow.run()
+        reused.append(flow.report(asked)["reused_features"])
+    assert reused[1] == 1  # so both gave the same pixels
