@@ -77,7 +77,7 @@ def main() -> None:
         metavar="NAME=URL",
         help="a further rival: an OpenAI-style server on loopback that serves the checkpoint of --prepare",
     )
-    parser.add_argument("--slots", nargs="*", type=int, default=[32, 64], help="llama-server's, to try on the folder")
+    parser.add_argument("--slots", nargs="*", type=int, default=[64, 128], help="llama-server's, to try on the folder")
     arguments = parser.parse_args()
     prepare()
     import torch
