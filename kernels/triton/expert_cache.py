@@ -6,8 +6,7 @@ from torch import Tensor
 
 from ..profiles.gpu import describe
 from ..reference import expert_cache as reference
-from .gemv import early_launch
-from .launcher import take_short_turn, take_turn
+from .launcher import early_launch, take_short_turn, take_turn
 
 _USE, _FADING = tl.constexpr(reference.USE), tl.constexpr(reference.FADING)
 _KEPT = tl.constexpr(reference.USE * reference.FADING + 1)  # above every count

@@ -12,8 +12,8 @@ from ..reference.activation import Activation
 from ..reference.experts import sorted_room
 from .activation import gated
 from .gemm import grouped_gemm
-from .gemv import early_launch, gemv
-from .launcher import take_short_turn
+from .gemv import gemv
+from .launcher import early_launch, take_short_turn
 
 _MIX_BLOCK = 256
 _SORT_BLOCK = 2048

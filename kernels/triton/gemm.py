@@ -10,8 +10,8 @@ from torch import Tensor
 from ..formats.matrix import Matrix
 from ..profiles.gpu import describe
 from ..profiles.matmul_tiles import GemmTile, gemm_splits, gemm_tiles, partial_sums
-from .gemv import early_launch, place_in_stack, stored_values
-from .launcher import take_turn
+from .gemv import place_in_stack, stored_values
+from .launcher import early_launch, take_turn
 from .tiles import in_tile_order, prefetch, tile_columns, weight_tile
 
 _compiled: set[Hashable] = set()

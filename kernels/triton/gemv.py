@@ -20,11 +20,6 @@ _AFTER = tl.constexpr(2.0**59)
 _RUN = tl.constexpr(8)  # neighbouring values that one load gives a thread
 
 
-def early_launch(gpu: Gpu) -> dict[str, bool]:
-    """What `Launcher.early` adds to a launch. Until `take_turn`, the kernel may only read weights."""
-    return {"EARLY": True, "launch_pdl": True} if gpu.sm >= 90 else {"EARLY": False}
-
-
 def stored_values(matrix: Matrix, gpu: Gpu) -> Tensor:
     """With fp8's own type where the GPU converts it."""
     native = matrix.format.startswith("fp8") and has_e4m3(gpu)

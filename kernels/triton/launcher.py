@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..profiles.gpu import describe
+from ..profiles.gpu import Gpu, describe
 
 _CURRENT_DEVICE = -1
 _NO_HOOKS = None, None, None  # they serve only Triton's own profiler
@@ -29,6 +29,11 @@ def take_short_turn(EARLY: tl.constexpr) -> None:
     if EARLY:
         tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
+
+
+def early_launch(gpu: Gpu) -> dict[str, bool]:
+    """What `Launcher.early` adds to a launch. Until `take_turn`, the kernel may only read weights."""
+    return {"EARLY": True, "launch_pdl": True} if gpu.sm >= 90 else {"EARLY": False}
 
 
 class Descriptor(TensorDescriptor):
