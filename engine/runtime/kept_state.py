@@ -37,7 +37,7 @@ class Demand(NamedTuple):
         return -(-self.capacity // stride) * stride
 
     def capacity_to_make(self, weights: Weights, decoder: Decoder) -> int:
-        if not self.allows(self.roomy_capacity, weights):
+        if self.roomy_capacity == self.capacity or not self.allows(self.roomy_capacity, weights):
             return self.capacity
         cache = row_bytes(decoder, self.roomy_capacity)
         beside = cache + sizing.step_bytes(weights, self.tokens) + prefixes.CACHE_BYTES
